@@ -1,0 +1,1 @@
+"""One memory-mapped store of preprocessed cases, and the datasets over it."""

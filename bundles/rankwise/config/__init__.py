@@ -1,0 +1,1 @@
+"""Options and their schemas, and what the config parser can tell about them."""

@@ -1,0 +1,1 @@
+"""From a folder or a list to checked cases and their folds."""

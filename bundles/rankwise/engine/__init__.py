@@ -1,0 +1,1 @@
+"""The optimiser step and the prediction of one case."""

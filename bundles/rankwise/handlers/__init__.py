@@ -1,0 +1,1 @@
+"""Everything around the step. Every rank builds and runs the same handlers."""

@@ -1,0 +1,1 @@
+"""Building networks from a plan, and loading weights into them."""

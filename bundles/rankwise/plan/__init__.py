@@ -1,0 +1,1 @@
+"""From the surveyed cases to preprocessing, labels and architecture."""
