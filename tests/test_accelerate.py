@@ -6,8 +6,9 @@ import pytest
 import torch
 from monai.data import MetaTensor
 from monai.networks import blocks, nets
-from rankwise.networks.accelerate import accelerate
 from torch import distributed, nn
+
+from rankwise.networks.accelerate import accelerate
 
 CPU = torch.device("cpu")
 

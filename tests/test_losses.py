@@ -3,8 +3,9 @@
 import pytest
 import torch
 from monai import losses
-from rankwise.engine.losses import DiceCELoss
 from torch.nn import functional as F
+
+from rankwise.engine.losses import DiceCELoss
 
 both_modes = pytest.mark.parametrize("sigmoid", [False, True])
 both_poolings = pytest.mark.parametrize("batch", [False, True])

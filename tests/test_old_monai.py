@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from rankwise.networks.swin import SwinUNETR
 from rankwise.networks.weights import load_weights, read_weights, swin_arguments
 

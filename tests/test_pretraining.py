@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from monai.losses import ContrastiveLoss
+from torch.utils.data import default_collate
+
 from rankwise.errors import UserError
 from rankwise.networks.pretraining import PretrainingLoss, SwinPretrainer
 from rankwise.transforms.views import RandViewsd
-from torch.utils.data import default_collate
 
 
 def views(image, seed, **options):

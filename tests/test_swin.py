@@ -6,6 +6,7 @@ import pytest
 import torch
 from monai.data import MetaTensor, list_data_collate
 from monai.networks.nets import swin_unetr as stock
+
 from rankwise.errors import UserError
 from rankwise.networks import swin, window_attention
 from rankwise.networks.swin import SwinUNETR

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from monai.networks.nets import DynUNet, SegResNet, UNet
+
 from rankwise.errors import UserError
 from rankwise.networks.pretraining import SwinPretrainer
 from rankwise.networks.swin import SwinUNETR

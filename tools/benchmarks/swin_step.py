@@ -41,6 +41,7 @@ def _measure(ours: bool) -> tuple[float, float]:
     import monai
     import psutil
     import torch
+
     from rankwise.networks.accelerate import accelerate, tune_process
     from rankwise.networks.swin import SwinUNETR
 

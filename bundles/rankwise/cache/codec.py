@@ -1,0 +1,117 @@
+"""Items as JSON and arrays, so that nothing is ever unpickled."""
+
+import enum
+import sys
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import TraceKeys
+
+
+class NotStorable(TypeError):
+    """The item holds an object that only a pickle could keep."""
+
+
+def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
+    """`paths` are the item's source files. They are stored by position, so that a moved dataset keeps its entries."""
+    arrays: list[np.ndarray] = []
+
+    def keep(array: np.ndarray) -> int:
+        if array.dtype.hasobject or array.dtype.names:
+            raise NotStorable(f"an array of {array.dtype}")
+        arrays.append(array)
+        return len(arrays) - 1
+
+    def walk(value: Any) -> Any:
+        match value:
+            case enum.Enum():
+                return {"enum": [type(value).__module__, type(value).__name__, value.name]}
+            case MetaTensor():
+                # `Invertd` matches transforms by id(), which means nothing in another process.
+                history = _without_ids(value.applied_operations)
+                if value.pending_operations:
+                    raise NotStorable("a tensor with lazy operations pending")
+                return {"meta_tensor": [walk(value.as_tensor()), walk(dict(value.meta)), walk(history)]}
+            case torch.Tensor():
+                tensor = value.detach().cpu()
+                plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
+                return {"tensor": [keep(plain.numpy()), walk(tensor.dtype), str(value.device)]}
+            case np.ndarray():
+                return {"array": keep(value)}
+            case np.generic():
+                return {"scalar": keep(np.asarray(value))}
+            case str() if value in paths:
+                return {"source": paths.index(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case dict():
+                return {"dict": [[walk(key), walk(inner)] for key, inner in value.items()]}
+            case list():
+                return [walk(inner) for inner in value]
+            case torch.Size():
+                return {"size": list(value)}
+            case tuple():
+                return {"tuple": [walk(inner) for inner in value]}
+            case slice():
+                return {"slice": walk([value.start, value.stop, value.step])}
+            case PurePath():
+                return {"path": walk(str(value))}
+            case bytes():
+                return {"bytes": value.hex()}
+            case torch.dtype():
+                return {"torch_dtype": str(value).removeprefix("torch.")}
+            case np.dtype():
+                return {"numpy_dtype": value.str}
+            case type() if issubclass(value, np.generic):
+                return {"numpy_type": np.dtype(value).str}
+        raise NotStorable(f"a {type(value).__name__}")
+
+    return walk(item), arrays
+
+
+def _without_ids(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: TraceKeys.NONE if key == TraceKeys.ID else _without_ids(inner) for key, inner in value.items()}
+    return [_without_ids(inner) for inner in value] if isinstance(value, list) else value
+
+
+def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any:
+    """NumPy arrays come back as they are given. Tensors are copied, since torch has no read-only ones."""
+
+    def walk(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return [walk(inner) for inner in node] if isinstance(node, list) else node
+        ((kind, body),) = node.items()
+        return readers[kind](body)
+
+    def member(body: list[str]) -> Any:
+        kind = getattr(sys.modules.get(body[0]), body[1], None)  # a cache never causes an import
+        return kind[body[2]] if isinstance(kind, enum.EnumMeta) else body[2]
+
+    def meta_tensor(body: list[Any]) -> MetaTensor:
+        tensor = MetaTensor(walk(body[0]))
+        tensor.meta, tensor.applied_operations = walk(body[1]), walk(body[2])
+        return tensor
+
+    readers: dict[str, Any] = {
+        "enum": member,
+        "meta_tensor": meta_tensor,
+        "tensor": lambda body: torch.from_numpy(arrays[body[0]].copy()).view(walk(body[1])).to(body[2]),
+        "array": lambda index: arrays[index],
+        "scalar": lambda index: arrays[index][()],
+        "source": lambda index: paths[index],
+        "dict": lambda pairs: {walk(key): walk(value) for key, value in pairs},
+        "size": torch.Size,
+        "tuple": lambda body: tuple(walk(body)),
+        "slice": lambda body: slice(*walk(body)),
+        "path": lambda body: Path(walk(body)),
+        "bytes": bytes.fromhex,
+        "torch_dtype": lambda name: getattr(torch, name),
+        "numpy_dtype": np.dtype,
+        "numpy_type": lambda name: np.dtype(name).type,
+    }
+    return walk(tree)

@@ -1,0 +1,225 @@
+"""Replacements for MONAI's `CacheDataset` that keep one memory-mapped copy of each case on a node."""
+
+import copy
+import logging
+import os
+import shutil
+import sys
+import traceback
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from monai.data import Dataset, MetaTensor
+from monai.transforms import Compose, RandomizableTrait, Transform
+from torch.utils.data import DistributedSampler
+
+from rankwise.cache import codec, fingerprint
+from rankwise.cache.store import Store, prefetch
+from rankwise.errors import UserError
+from rankwise.files import size_text
+from rankwise.runtime import world
+from rankwise.runtime.spread import spread
+
+logger = logging.getLogger(__name__)
+
+
+def _is_random(transform: Any) -> bool:
+    """A plain callable may be random for all we know, so it ends the cached part, as it does in MONAI."""
+    if type(transform) is Compose:
+        return any(map(_is_random, transform.transforms))
+    return isinstance(transform, RandomizableTrait) or not isinstance(transform, Transform)
+
+
+def _remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class SharedCacheDataset(Dataset):
+    """Caches each item, after the deterministic start of `transform`, in a store that all processes map.
+
+    An item is preprocessed when some process first needs it; `prepare` does all of them ahead, in parallel.
+
+    Args:
+        cache_dir: left out, `$RANKWISE_CACHE` or the user's cache folder.
+        enabled: False stores nothing and transforms an item every time.
+    """
+
+    def __init__(
+        self,
+        data: Sequence,
+        transform: Sequence[Callable] | Callable | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__(data, transform)
+        steps = self.transform.transforms
+        self.cached_steps = next((index for index, step in enumerate(steps) if _is_random(step)), len(steps))
+        self.store = Store(cache_dir)
+        self.enabled = enabled
+        self.keys: dict[int, tuple[str, list[str]]] = {}
+        self.stored_bytes = 0
+        self.run_token: str | None = None
+        try:
+            settings = [self.transform.map_items, self.transform.unpack_items, self.transform.lazy]
+            self.recipe = fingerprint.of_transforms([steps[: self.cached_steps], settings, self.transform.overrides])
+        except fingerprint.NoFingerprint as error:
+            warnings.warn(f"A transform has no fingerprint ({error}), so it is cached for this run only.", stacklevel=2)
+            self.recipe = "for one run"
+            self._use_run_folder(uuid.uuid4().hex)
+
+    def _use_run_folder(self, token: str) -> None:
+        base = self.store.cache_dir if self.run_token else self.store.folder
+        self.run_token, self.store = token, Store(base)
+        self.store.folder = base / f"run-{token}"
+        weakref.finalize(self, _remove_folder, self.store.folder, os.getpid())
+
+    def set_data(self, data: Sequence) -> None:
+        self.data, self.keys = data, {}
+
+    def _key(self, index: int) -> tuple[str, list[str]]:
+        if index not in self.keys:
+            self.keys[index] = fingerprint.of_item(self.data[index], self.recipe, self.store)
+        return self.keys[index]
+
+    def _preprocess(self, index: int) -> Any:
+        return self.transform(copy.deepcopy(self.data[index]), end=self.cached_steps)
+
+    def _ensure(self, index: int) -> bool:
+        """See that the store has the item. Return whether it had to be preprocessed."""
+        key, paths = self._key(index)
+        if self.store.is_sound(key):
+            return False
+        with self.store.building(key):
+            if self.store.is_sound(key):
+                return False
+            item = self._preprocess(index)
+            if fingerprint.of_item(self.data[index], self.recipe, self.store)[0] != key:
+                raise UserError(f"{paths} changed while the job was running. Start it again.")
+            self.store.write(key, *codec.encode(item, paths))
+        return True
+
+    def mapped(self, index: int, whole: bool = False) -> Any:
+        """The cached part of an item of `data`, with NumPy arrays as read-only views of the store."""
+        try:
+            while self.enabled:
+                key, paths = self._key(index)
+                if entry := self.store.read(key):
+                    for array in entry[1] if whole else ():
+                        prefetch(array)
+                    return codec.decode(*entry, paths)
+                self._ensure(index)
+        except (codec.NotStorable, fingerprint.NoFingerprint) as error:
+            warnings.warn(f"Items are not cached, because one cannot be stored safely: {error}.", stacklevel=2)
+            self.enabled = False
+        return self._preprocess(index)
+
+    def _transform(self, index: int) -> Any:
+        item = self.mapped(range(len(self.data))[index], whole=True)
+        return self.transform(_writable(item), start=self.cached_steps)
+
+    def prepare(self, indices: Sequence[int] | None = None, peak_bytes: int = 0, title: str = "Preprocessing") -> None:
+        """Fill the store, splitting the work among the ranks that see it. All ranks must call this, or none.
+
+        `indices` are the items that this rank will read. `peak_bytes` is what preprocessing one may take.
+        """
+        if not self.enabled:
+            return
+        if self.run_token:
+            self._use_run_folder(world.gather(self.run_token)[0])
+        world.together(self.store.announce)
+
+        def work(index: int) -> Any:
+            try:
+                built = self._ensure(index)
+            except (codec.NotStorable, fingerprint.NoFingerprint):
+                return None  # `mapped` will say so
+            return built, self._key(index)[0], self.store.verified.get(self._key(index)[0], (0, 0, 0))
+
+        wanted = range(len(self.data)) if indices is None else indices
+        results = spread(title, work, wanted, self.store.mark(), peak_bytes)
+        results = {index: result for index, result in results.items() if result}
+        for _, key, identity in results.values():
+            self.store.verified.setdefault(key, tuple(identity))
+        self.stored_bytes = sum(identity[1] for _, _, identity in results.values())
+        built = sum(result[0] for result in results.values())
+        if results:
+            logger.info(
+                "Cache: %d cases, %s, in %s (%d preprocessed now, %d reused).",
+                *(len(results), size_text(self.stored_bytes), self.store.cache_dir, built, len(results) - built),
+            )
+
+
+def _writable(value: Any) -> Any:
+    """Copy the views of the store, since MONAI's transforms may work in place."""
+    if isinstance(value, dict):
+        return {key: _writable(inner) for key, inner in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_writable, value))
+    if isinstance(value, MetaTensor):
+        value.meta, value.applied_operations = _writable(value.meta), _writable(value.applied_operations)
+    return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value
+
+
+class PartitionedCacheDataset(SharedCacheDataset):
+    """Gives each rank its own shard, and preprocesses only that: for nodes whose disks cannot hold everything.
+
+    All ranks have the same length, so that they take equally many steps; a short shard repeats its first item. Use a
+    plain shuffling loader, since the dataset is already divided.
+    """
+
+    def __init__(
+        self,
+        data: Sequence,
+        transform: Sequence[Callable] | Callable | None = None,
+        cache_dir: str | os.PathLike | None = None,
+    ) -> None:
+        super().__init__(data, transform, cache_dir)
+        self.world = world.current()
+
+    def shard(self) -> range:
+        if self.world.size == 1:
+            self.world = world.current()  # it may have been built before the process group
+        refuse_fewer_cases_than_ranks(len(self.data), self.world.size)
+        return range(self.world.rank, len(self.data), self.world.size)
+
+    def __len__(self) -> int:
+        for frame, _ in zip(traceback.walk_stack(sys._getframe(1)), range(4), strict=False):
+            sampler = frame[0].f_locals.get("self")
+            if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
+                raise UserError(
+                    "PartitionedCacheDataset is already divided among ranks, and a DistributedSampler would divide it "
+                    "again. Drop the sampler (in Lightning: Trainer(use_distributed_sampler=False)), or use "
+                    "SharedCacheDataset."
+                )
+        return -(-len(self.data) // self.shard().step)
+
+    def _transform(self, index: int) -> Any:
+        shard = self.shard()
+        position = range(-(-len(self.data) // shard.step))[index]
+        return super()._transform(shard[position % len(shard)])
+
+    def prepare(self, indices: Sequence[int] | None = None, peak_bytes: int = 0, title: str = "Preprocessing") -> None:
+        super().prepare(self.shard() if indices is None else indices, peak_bytes, title)
+
+
+def refuse_fewer_cases_than_ranks(cases: int, ranks: int) -> None:
+    if cases < ranks:
+        raise UserError(
+            f"A partitioned cache needs a case for every rank, but there are {ranks} ranks and {cases} cases. "
+            "Use fewer ranks, or cache_mode shared."
+        )
+
+
+def cache_dataset(
+    data: Sequence, transform: Callable, cache_dir: str | None = None, cache_mode: str = "shared"
+) -> SharedCacheDataset:
+    """The dataset for a bundle's `cache_mode`."""
+    if cache_mode == "partitioned":
+        return PartitionedCacheDataset(data, transform, cache_dir)
+    return SharedCacheDataset(data, transform, cache_dir, enabled=cache_mode != "off")

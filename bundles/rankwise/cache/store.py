@@ -1,0 +1,196 @@
+"""The store: one file an entry, of a JSON header and raw arrays, safe to share among processes without locks.
+
+An entry is `MAGIC`, the header's length and a CRC-32 of all that follows, then the header, then each array at a
+multiple of `ALIGNMENT`. Notes are small JSON values with a checksum, for what is cheap to find out again.
+"""
+
+import fcntl
+import json
+import mmap
+import os
+import struct
+import time
+import uuid
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankwise.errors import UserError
+from rankwise.files import atomic, write_text
+from rankwise.runtime import pulse
+
+MAGIC = b"RANKWISE0001"
+PREFIX = struct.Struct(f"<{len(MAGIC)}sQI")
+ALIGNMENT = 64
+ENTRY_SUFFIX = ".case"
+# Each mapping holds a file descriptor, and 1,024 is a common limit.
+MOST_MAPPINGS = 128
+LOCK_PATIENCE_SECONDS = 120.0
+
+Entry = tuple[Any, list[np.ndarray]]
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("RANKWISE_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwise"
+
+
+def _padding(position: int) -> bytes:
+    return bytes(-position % ALIGNMENT)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Store:
+    def __init__(self, cache_dir: str | os.PathLike | None = None) -> None:
+        self.cache_dir = Path(cache_dir).expanduser().absolute() if cache_dir else default_folder()
+        self.folder = self.cache_dir / f"user-{os.getuid()}"  # so that users can name the same scratch folder
+        self.mappings: OrderedDict[str, tuple[tuple[int, int, int], Entry]] = OrderedDict()
+        self.verified: dict[str, tuple[int, int, int]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "mappings": OrderedDict()}
+
+    def path(self, key: str, suffix: str = ENTRY_SUFFIX) -> Path:
+        return self.folder / key[:2] / f"{key}{suffix}"
+
+    def _make(self, folder: Path) -> None:
+        try:
+            for level in (self.cache_dir, self.folder, folder):
+                level.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(f"Cannot write to the cache {self.cache_dir}: {error.strerror}. Set cache_dir.") from None
+
+    def announce(self) -> None:
+        """Leave a mark by which the ranks that see this folder can recognise each other."""
+        self._make(self.folder)
+        if not (self.folder / "id").exists():
+            write_text(self.folder / "id", uuid.uuid4().hex)
+            (self.folder / "id").chmod(0o600)
+
+    def mark(self) -> str:
+        with suppress(OSError):
+            return (self.folder / "id").read_text(errors="replace")
+        return uuid.uuid4().hex
+
+    def write(self, key: str, tree: Any, arrays: Sequence[np.ndarray]) -> None:
+        header = json.dumps({"key": key, "tree": tree, "arrays": [[a.dtype.str, a.shape] for a in arrays]}).encode()
+        parts: list[Any] = [header, _padding(PREFIX.size + len(header))]
+        for array in arrays:
+            parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, _padding(array.nbytes)]
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        self._make(self.path(key).parent)
+        with atomic(self.path(key), private=True) as file:
+            file.writelines([PREFIX.pack(MAGIC, len(header), checksum), *parts])
+        with suppress(OSError):
+            self.verified[key] = _identity(self.path(key).stat())
+
+    def is_sound(self, key: str) -> bool:
+        """Whether the entry is there and whole. It is read through once, and again whenever the file changes."""
+        try:
+            if self.verified.get(key) == _identity(self.path(key).stat()):
+                return True
+            with open(self.path(key), "rb") as file:
+                status = os.fstat(file.fileno())
+                magic, length, expected = PREFIX.unpack(file.read(PREFIX.size))
+                header = file.read(min(length, status.st_size))
+                checksum = zlib.crc32(header)
+                while chunk := file.read(2**20):
+                    checksum = zlib.crc32(chunk, checksum)
+            if (magic, checksum) != (MAGIC, expected) or json.loads(header)["key"] != key:
+                return False
+        except (OSError, ValueError, struct.error):
+            return False
+        with suppress(OSError):  # pruning goes by the time of last use, which many mounts do not keep themselves
+            os.utime(self.path(key), ns=(time.time_ns(), status.st_mtime_ns))
+        self.verified[key] = _identity(status)
+        return True
+
+    def read(self, key: str) -> Entry | None:
+        """The entry's tree and read-only views of its arrays, or None if it is absent or damaged."""
+        if not self.is_sound(key):
+            return None
+        if key not in self.mappings or self.mappings[key][0] != self.verified[key]:
+            try:
+                self.mappings[key] = self.verified[key], self._map(key)
+            except FileNotFoundError:  # pruned just now
+                return None
+        self.mappings.move_to_end(key)
+        if len(self.mappings) > MOST_MAPPINGS:
+            self.mappings.popitem(last=False)
+        return self.mappings[key][1]
+
+    def _map(self, key: str) -> Entry:
+        with open(self.path(key), "rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch a whole volume for one patch; see `prefetch`
+        position = PREFIX.size + PREFIX.unpack_from(mapping)[1]
+        header = json.loads(mapping[PREFIX.size : position])
+        arrays = []
+        for dtype, shape in header["arrays"]:
+            position += len(_padding(position))
+            arrays.append(np.ndarray(shape, dtype, mapping, position))
+            position += arrays[-1].nbytes
+        return header["tree"], arrays
+
+    @contextmanager
+    def building(self, key: str) -> Iterator[None]:
+        """Wait a while for another process that is building this entry. Without locks, both build the same bytes."""
+        path = self.path(key, ".lock")
+        self._make(path.parent)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            with suppress(OSError):
+                while time.monotonic() < deadline and not pulse.stop_reason:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.02)
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            os.close(descriptor)
+
+    def read_note(self, key: str) -> Any:
+        with suppress(OSError, ValueError):
+            checksum, _, text = self.path(key, ".note").read_bytes().partition(b" ")
+            if int(checksum) == zlib.crc32(text):
+                return json.loads(text)
+        return None
+
+    def write_note(self, key: str, value: Any) -> None:
+        text = json.dumps(value).encode()
+        self._make(self.path(key).parent)
+        with atomic(self.path(key, ".note"), private=True, durable=False) as file:
+            file.write(b"%d %s" % (zlib.crc32(text), text))
+
+
+def prefetch(array: np.ndarray, box: Sequence[slice] = ()) -> None:
+    """Have the kernel read, in few requests, just the pages of a mapped array under `box` on its last three axes."""
+    mapping = array.base
+    if not isinstance(mapping, mmap.mmap) or array.size == 0:
+        return
+    origin = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+    spans = [(origin, array.nbytes)]
+    if box:
+        channel, plane, row, _ = array.strides
+        first, length = origin + box[1].start * row, (box[1].stop - box[1].start) * row
+        planes = range(box[0].start, box[0].stop)
+        spans = [(first + c * channel + x * plane, length) for c in range(len(array)) for x in planes]
+        if planes and plane - length < 2 * mmap.PAGESIZE:  # the gaps are not worth a request each
+            spans = [(start, (len(planes) - 1) * plane + length) for start, _ in spans[:: len(planes)]]
+    for start, length in spans:
+        for offset in range(start, start + length, 2**20):  # the kernel caps what one request reads
+            skew = offset % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_WILLNEED, offset - skew, min(2**20, start + length - offset) + skew)

@@ -1,0 +1,184 @@
+"""A job's data: found, read, checked and split."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rankwise.cache.store import Store
+from rankwise.config import parser
+from rankwise.config.options import Options
+from rankwise.datalist import brats, checks, layouts, splits
+from rankwise.datalist.listing import Case, Listing, Problem
+from rankwise.datalist.lists import listing_of
+from rankwise.datalist.survey import Record, survey
+from rankwise.errors import UserError
+from rankwise.limits import MOST_CASES
+from rankwise.plan.labels import Labels
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Inspection:
+    """All that was learned by reading the data. `records` has the cases that could be read."""
+
+    records: dict[str, Record]
+    problems: list[Problem]
+    channels: list[str] = field(default_factory=list)
+    labels: Labels | None = None
+    split: splits.Split = field(default_factory=list)
+
+
+class LazyItems(Sequence):
+    """A list that is made when first used, so that a dataset can be built with no data at hand."""
+
+    def __init__(self, make: Callable[[], Sequence[Case]]) -> None:
+        self.make = make
+
+    @cached_property
+    def items(self) -> list[dict[str, Any]]:
+        return [case.item() for case in self.make()]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.items[index]
+
+
+class Data:
+    """`kind` is labelled, brats or unlabelled. For inference, only BraTS data differs from the rest."""
+
+    def __init__(self, options: Options, kind: str = "labelled", for_inference: bool = False) -> None:
+        self.options = options
+        self.kind = kind
+        self.for_inference = for_inference
+        self.labelled = kind != "unlabelled" and not for_inference
+        self.given = [parser.literal_list(id) for id in ("train::dataset::data", "validate::dataset::data")]
+        # A trained model's, set by the planner before the data is read.
+        self.model_channels: list[str] | None = None
+        self.model_labels: Labels | None = None
+        self.model_split: Path | None = None
+        self.fold = 0 if options.fold == "auto" else options.fold
+        self.training = LazyItems(lambda: self.part("train"))
+        self.validation = LazyItems(lambda: self.part("val"))
+        self.evaluation = LazyItems(lambda: self.part("val") or self.listing.cases)
+        self.everything = LazyItems(lambda: self.listing.cases)
+
+    @cached_property
+    def listing(self) -> Listing:
+        options = self.options
+        if self.given[0] is not None:  # a host application has put its own cases in the datasets
+            parts = zip(self.given, ("training", "validation"), strict=True)
+            entries = [{**entry, "fold": fold} for part, fold in parts for entry in part or ()]
+            listing = listing_of(entries, [Path(options.dataset_dir or ".")], self.labelled, "of the host application")
+        else:
+            listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
+        if len(listing.cases) > MOST_CASES:
+            raise UserError(f"The data has {len(listing.cases):,} cases; the limit is {MOST_CASES:,}. List fewer.")
+        if options.modality:
+            names = options.modality.split(",") if isinstance(options.modality, str) else options.modality
+            listing.description = {**listing.description, "channel_names": names}
+        if self.kind == "brats":
+            brats.order_modalities(listing, self.model_channels or brats.MODALITIES)
+        elif self.model_channels:
+            self._match_channels(listing, self.model_channels)
+        listing.problems += checks.repeated_names(listing.cases)
+        splits.assign_groups(listing.cases, options.group_pattern)
+        return listing
+
+    def _match_channels(self, listing: Listing, wanted: list[str]) -> None:
+        """Where the data names the model's channels in another order, reorder them."""
+        have, want = ([brats.modality(n) or n.lower() for n in names] for names in (listing.channels or (), wanted))
+        if have != want and sorted(have) == sorted(want) and len(set(want)) == len(want):
+            for case in listing.cases:
+                case.channels = [have.index(name) for name in want]
+        if len(wanted) == 1 and self.for_inference:
+            layouts.split_numbered_cases(listing)
+
+    @cached_property
+    def inspection(self) -> Inspection:
+        """Read and check everything, and collect the problems instead of stopping at one. All ranks must ask."""
+        listing = self.listing
+        store = None if self.options.cache_mode == "off" else Store(self.options.cache_dir)
+        results = dict(zip((case.name for case in listing.cases), survey(listing.cases, store), strict=True))
+        records = {name: result for name, result in results.items() if isinstance(result, Record)}
+        unreadable = [Problem(name, result) for name, result in results.items() if isinstance(result, str)]
+        found = Inspection(records, [*listing.problems, *unreadable])
+        if not records:
+            return found
+        count = checks.usual_channel_count(records)
+        found.channels = self.model_channels or listing.channels or [f"channel_{index}" for index in range(count)]
+        found.problems += checks.channel_counts(records, len(found.channels))
+        found.problems += checks.outliers(records, found.channels)
+        for step in (self._find_labels, self._find_split):
+            try:
+                step(found)
+            except UserError as error:
+                found.problems.append(Problem("dataset", str(error)))
+        return found
+
+    def _find_labels(self, found: Inspection) -> None:
+        if not self.labelled:
+            return
+        values = [set(record.label_values) for record in found.records.values() if record.label_values]
+        if self.kind == "brats":
+            coding = self.options.label_coding
+            coding = brats.recognise_coding(self.listing, values) if coding == "auto" else coding
+            found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
+        else:
+            found.labels = self.model_labels or Labels.of_dataset(self.listing.description, set().union(*values))
+        found.problems += checks.label_values(self.listing.cases, found.records, found.labels)
+
+    def _find_split(self, found: Inspection) -> None:
+        cases = self.listing.cases
+        if self.options.split:
+            found.split = splits.read_split(Path(self.options.split), cases)
+        elif listed := splits.listed_split(cases):
+            found.split = listed
+            self.fold = 0 if self.options.fold == "auto" and len(listed) == 1 else self.fold
+        elif (reused := self._split_of_model()) is not None:
+            found.split = reused
+        elif self.listing.split_file:
+            found.split = splits.read_split(self.listing.split_file, cases)
+        elif self.given[0] is None:
+            found.split = splits.nnunet_split(cases)
+        digests: dict[str, str | None] = {name: record.image_digest for name, record in found.records.items()}
+        found.problems += splits.leaks(found.split, digests, "its image is a duplicate of", "Remove one.")
+        patients = {case.name: case.group for case in cases}
+        found.problems += splits.leaks(found.split, patients, "its patient is that of", "Put both in one fold.")
+
+    def _split_of_model(self) -> splits.Split | None:
+        """The model's own split if this is its data; no split if it has seen none of these cases."""
+        if self.model_split is None or not self.model_split.is_file():
+            return None
+        split = splits.read_split(self.model_split)
+        seen, names = splits.names_in(split), {case.name for case in self.listing.cases}
+        return split if seen & names else [] if self.options.fold == "auto" else None
+
+    @cached_property
+    def checked(self) -> Inspection:
+        """The inspection of data that is fit to use, with its findings logged."""
+        found = self.inspection
+        checks.raise_errors(found.problems)
+        logger.info("Data: %d cases from %s; channels %s.", len(found.records), self.listing.layout, found.channels)
+        if found.labels and found.labels.coding:
+            logger.info(
+                "Label coding: %s (necrosis %d, oedema %d, enhancing %d).",
+                found.labels.coding,
+                *found.labels.values[1:4],
+            )
+        if found.problems:
+            logger.warning("Doubts about the data:\n%s", checks.listed(found.problems, most=5))
+        return found
+
+    def part(self, side: str) -> list[Case]:
+        """The `train` or `val` cases of the job's fold."""
+        split = self.checked.split
+        if self.fold == "all" or not split:
+            return self.listing.cases if side == "train" else []
+        names = set(splits.select(split, self.fold)[side])
+        return [case for case in self.listing.cases if case.name in names]

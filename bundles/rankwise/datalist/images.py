@@ -1,0 +1,248 @@
+"""Reading a volume in any supported file form, and turning it to a chosen orientation and back."""
+
+import gzip
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from nibabel import orientations
+
+from rankwise.errors import UserError
+from rankwise.limits import MOST_VALUES
+
+SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd)$", re.I)
+ITK_SUFFIX = re.compile(r"\.(nrrd|nhdr|mha|mhd)$", re.I)
+PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
+MOST_GZIP_RATIO = 1032  # deflate cannot compress further
+RESTORE = "Copy or export the file again."
+
+
+@dataclass
+class Volume:
+    """`array` is (channels, x, y, z); `affine` takes its voxel indices to RAS millimetres."""
+
+    array: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[1:]
+
+    @property
+    def spacing(self) -> list[float]:
+        """Rounded, because float32 headers of one grid differ in their last digits."""
+        return [float(f"{length:.6g}") for length in np.linalg.norm(self.affine[:3, :3], axis=0)]
+
+    def oriented(self, axcodes: str) -> "Volume":
+        """A view with its axes swapped and flipped to lie closest to `axcodes`. Nothing is interpolated."""
+        turn = orientations.ornt_transform(orientations.io_orientation(self.affine), orientations.axcodes2ornt(axcodes))
+        array = orientations.apply_orientation(np.moveaxis(self.array, 0, -1), turn)
+        return Volume(np.moveaxis(array, -1, 0), self.affine @ orientations.inv_ornt_aff(turn, self.shape))
+
+    def describe_grid(self) -> str:
+        axes = "".join(orientations.aff2axcodes(self.affine))
+        return f"shape {self.shape}, {axes}, spacing {self.spacing}, affine {self.affine[:3].round(3).tolist()}"
+
+
+def to_stored_order(array: np.ndarray, axcodes: str, affine: np.ndarray) -> np.ndarray:
+    """Undo `Volume.oriented` for a three-dimensional array."""
+    turn = orientations.ornt_transform(orientations.axcodes2ornt(axcodes), orientations.io_orientation(affine))
+    return orientations.apply_orientation(array, turn)
+
+
+def stem(path: str | Path) -> str:
+    return SUFFIX.sub("", Path(path).name)
+
+
+def companions(path: Path) -> list[Path]:
+    """All the files that hold this image: both halves of a pair, or the slices of a DICOM folder."""
+    if path.is_dir():
+        return sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+    if PAIR_SUFFIX.search(path.name):
+        endings = [f".{half}{packed}" for half in ("hdr", "img") for packed in ("", ".gz")]
+        names = [stem(path) + spelt for ending in endings for spelt in (ending, ending.upper(), ending.title())]
+        return [path.with_name(name) for name in names if path.with_name(name).exists()]
+    if path.suffix.lower() in (".mhd", ".nhdr") and path.is_file():
+        named = re.search(r"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", path.read_text("latin1"), re.M)
+        if named and (path.parent / named[1]).is_file():
+            return [path, path.parent / named[1]]
+    return [path]
+
+
+def _check_size(path: Path, shape: Sequence[int]) -> None:
+    if math.prod(shape) > MOST_VALUES:
+        raise UserError(f"{path} claims a shape of {tuple(shape)}; the limit is {MOST_VALUES:,} values. Crop it.")
+
+
+def _open(path: Path, files: ExitStack) -> Any:
+    """Whether a file is gzipped is told by its content: browsers unpack downloads and leave the name."""
+    file = files.enter_context(open(path, "rb"))  # noqa: SIM115
+    return files.enter_context(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
+def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+    parts = companions(path)
+    paired = bool(PAIR_SUFFIX.search(path.name))
+    if paired and len({PAIR_SUFFIX.findall(part.name)[0][0].lower() for part in parts}) < 2:
+        raise UserError(f"{path} is one half of a .hdr/.img pair. Put the other half beside it.")
+    with ExitStack() as files:
+        head = _open(parts[0], files)
+        body = _open(parts[-1], files) if paired else head
+        start = head.read(544)
+        head.seek(0)
+        kind: Any
+        if nib.Nifti2Header.may_contain_header(start):
+            kind = nib.Nifti2Pair if paired else nib.Nifti2Image
+        elif nib.Nifti1Header.may_contain_header(start):
+            kind = nib.Nifti1Pair if paired else nib.Nifti1Image
+        elif paired:
+            kind = nib.Spm2AnalyzeImage
+        else:
+            raise UserError(f"{path} is not a NIfTI file, or is cut off in its header. {RESTORE}")
+        holders = {"header": head, "image": body, "mat": None}
+        file_map = {name: nib.FileHolder(f"{path}.mat", file) for name, file in holders.items()}
+        image = kind.from_file_map(file_map, mmap=False)
+        claimed = math.prod(image.shape) * image.get_data_dtype().itemsize
+        if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if isinstance(body, gzip.GzipFile) else 1):
+            raise UserError(f"{path} is truncated: its header claims {image.shape}, more than it holds. {RESTORE}")
+        _check_size(path, image.shape)
+        if header_only:
+            return np.broadcast_to(np.uint8(0), image.shape), image.affine
+        array = np.asanyarray(image.dataobj)
+        while body.read(2**20):  # gzip compares its checksum only at the end
+            pass
+    if array.dtype.names:  # RGB
+        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
+    return array, image.affine
+
+
+def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        import SimpleITK as sitk
+    except ImportError:
+        raise UserError(f"{path} needs a reader for NRRD, MetaImage and DICOM: pip install SimpleITK") from None
+    reader: Any
+    if path.is_dir():
+        reader = sitk.ImageSeriesReader()
+        series = reader.GetGDCMSeriesIDs(str(path))
+        if len(series) != 1:
+            raise UserError(f"{path} holds {len(series)} DICOM series. Keep exactly one series in each folder.")
+        reader.SetFileNames(reader.GetGDCMSeriesFileNames(str(path), series[0]))
+    else:
+        reader = sitk.ImageFileReader()
+        reader.SetImageIO("NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+        shape = (*reader.GetSize(), reader.GetNumberOfComponents())
+        _check_size(path, shape)
+        if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
+            raise UserError(f"{path} is truncated: its header claims {shape[:-1]}, more than it holds. {RESTORE}")
+        if header_only:
+            return np.broadcast_to(np.uint8(0), shape), np.eye(4)
+    image = reader.Execute()
+    gap = "ITK_non_uniform_sampling_deviation"
+    if image.HasMetaDataKey(gap) and float(image.GetMetaData(gap)) > 0.1 * image.GetSpacing()[2]:
+        raise UserError(f"The slices in {path} are unevenly spaced; some may be missing. Export the series again.")
+    array, dimensions = sitk.GetArrayFromImage(image), image.GetDimension()
+    array = array.transpose(*range(dimensions - 1, -1, -1), *range(dimensions, array.ndim))
+    affine = np.eye(4)
+    if dimensions >= 3:
+        affine[:3, :3] = (np.reshape(image.GetDirection(), (dimensions, dimensions)) * image.GetSpacing())[:3, :3]
+        affine[:3, 3] = image.GetOrigin()[:3]
+    return array, np.diag([-1.0, -1.0, 1.0, 1.0]) @ affine  # ITK's world is LPS
+
+
+def read_volume(path: str | Path, header_only: bool = False) -> Volume:
+    """Read one file or DICOM folder. With `header_only`, only the array's shape is meaningful."""
+    path = Path(path)
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
+    reader = _read_itk if path.is_dir() or ITK_SUFFIX.search(path.name) else _read_nifti
+    try:
+        array, affine = reader(path, header_only)
+    except UserError:
+        raise
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, nib.spatialimages.HeaderDataError) as error:
+        cause = " ".join(str(error).split())[-200:]
+        raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
+    if array.ndim < 3 or array.size == 0 or sum(size > 1 for size in array.shape[3:]) > 1 or array.dtype.kind == "c":
+        raise UserError(f"{path} is not a 3D volume of real numbers: it is {array.dtype} {array.shape}. Convert it.")
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise UserError(f"{path} has an affine with no inverse: {affine[:3].tolist()}. Correct its header.")
+    array = np.moveaxis(array.reshape(*array.shape[:3], -1), -1, 0)
+    return Volume(array.astype(array.dtype.newbyteorder("="), copy=False), affine)
+
+
+def on_grid_of(reference: Volume, other: Volume, names: Sequence[object]) -> np.ndarray:
+    """`other`'s array in the axis order of `reference`, if the two cover the same voxels up to rounding."""
+    turned = other.oriented("".join(orientations.aff2axcodes(reference.affine)))
+    corners = np.array([[*np.multiply(corner, reference.shape), 1] for corner in np.ndindex(2, 2, 2)]).T
+    shift_voxels = np.abs(np.linalg.solve(reference.affine, turned.affine) @ corners - corners).max()
+    if turned.shape != reference.shape or shift_voxels > 0.1:
+        raise UserError(
+            f"{names[0]} ({reference.describe_grid()}) and {names[1]} ({other.describe_grid()}) are on different "
+            "grids. Resample the second onto the first, or correct its header."
+        )
+    return turned.array
+
+
+def read_image(paths: str | Sequence[str], channels: Sequence[int] | None = None) -> tuple[Volume, int]:
+    """Read a case's files as one float32 volume. Also return how many values were not finite; they become 0."""
+    paths = [paths] if isinstance(paths, str | Path) else paths
+    first, *others = (read_volume(path) for path in paths)
+    arrays = [first.array, *(on_grid_of(first, v, (paths[0], p)) for v, p in zip(others, paths[1:], strict=True))]
+    planes = [plane for array in arrays for plane in array]
+    if channels is not None:
+        if len(planes) != len(channels):
+            raise UserError(f"{paths[0]} has {len(planes)} channels, but {len(channels)} are named. Add the rest.")
+        planes = [planes[index] for index in channels]
+    # Files store x fastest. Keeping that order here leaves the one transposing copy to the end of the cropping.
+    array = np.empty((len(planes), *first.shape[::-1]), np.float32).transpose(0, 3, 2, 1)
+    unusable = 0
+    for target, plane in zip(array, planes, strict=True):
+        target[...] = plane
+        if plane.dtype.kind == "f" and (bad := ~np.isfinite(target)).any():
+            unusable += int(bad.sum())
+            target[bad] = 0
+    return Volume(array, first.affine), unusable
+
+
+def read_label(path: str | Path) -> Volume:
+    """Read a label map as integers, whatever type it is stored in."""
+    volume = read_volume(path)
+    array = volume.array
+    if len(array) != 1:
+        raise UserError(f"{path} has {len(array)} channels, but a label map has one. Merge them into one map.")
+    if array.dtype.kind == "f":
+        whole = np.rint(array)
+        with np.errstate(invalid="ignore"):
+            wrong = ~(np.abs(array - whole) < 0.02)  # scaled integers come back a little off
+        if wrong.any():
+            raise UserError(
+                f"{path} holds values that are not whole numbers, such as {array[wrong][0]:g}. "
+                "Resample labels with nearest neighbour, and check that this is not an image."
+            )
+        array = whole.astype(np.int32)
+    return Volume(array, volume.affine)
+
+
+def label_values(label: np.ndarray) -> list[int]:
+    """The sorted distinct values, without sorting every voxel."""
+    flat = label.ravel(order="K")
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist()
+
+
+def nonzero_box(image: np.ndarray) -> list[list[int]]:
+    """[start, stop] on each axis of the voxels that are non-zero in any channel; everything, if there are none."""
+    mask = (image != 0).any(axis=0)
+    hits = [np.flatnonzero(mask.any(axis=tuple({0, 1, 2} - {axis}))) for axis in range(3)]
+    return [
+        [int(hit[0]), int(hit[-1]) + 1] if hit.size else [0, size] for hit, size in zip(hits, mask.shape, strict=True)
+    ]

@@ -1,0 +1,148 @@
+"""The gradient of the global batch, from this rank's part of it, with one all-reduce of gradients a step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from monai.inferers import Inferer
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import default_collate
+
+from rankwise.engine.objective import Objective, Statistics
+from rankwise.runtime import pulse, resources, world
+from rankwise.runtime.clock import Mark
+from rankwise.runtime.seeds import derive, set_seeds
+from rankwise.sampling.samples import Sample
+
+DDP_DEFAULTS = {"gradient_as_bucket_view": True, "forward_sync_buffers": False}
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, resources.DTYPES[precision])
+
+
+class Gradient:
+    """Made on the ranks that train. `group` is their process group, or None for a single one."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective,
+        inferer: Inferer,
+        scaler: torch.amp.GradScaler,
+        *,
+        device: torch.device,
+        precision: str,
+        slots: range,
+        global_batch_size: int,
+        micro_batch_size: int,
+        group: Any,
+        ddp: dict[str, Any],
+        compile: bool,
+    ) -> None:
+        self.network, self.objective, self.inferer, self.scaler = network, objective, inferer, scaler
+        self.device, self.precision, self.group = device, precision, group
+        self.slots, self.global_batch_size, self.micro_batch_size = slots, global_batch_size, micro_batch_size
+        self.ranks = min(slots.step, global_batch_size)
+        self.syncs: list[tuple[Mark, Mark]] = []
+        self.model: Any = network
+        self.no_sync: Callable[[], AbstractContextManager] = nullcontext
+        if group is not None:
+            ids = [device.index] if device.type == "cuda" else None
+            self.model = DistributedDataParallel(network, ids, process_group=group, **{**DDP_DEFAULTS, **ddp})
+            self.model.register_comm_hook(group, self._reduce_bucket)
+            self.no_sync = self.model.no_sync
+        if compile:
+            self.model = torch.compile(self.model)
+        # DDP lays its buckets out anew after its first pass, which changes the order in which three or more ranks'
+        # gradients are added. A resumed run must not round differently, so the first pass is only a rehearsal.
+        self.needs_rehearsal = self.ranks > 2
+
+    def _reduce_bucket(self, group: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
+        if bucket.is_last():
+            self.last_bucket_ready = Mark(self.device)
+        return allreduce_hook(group, bucket)
+
+    def sync_seconds(self) -> float:
+        """How long the last step's collectives kept this rank from computing."""
+        return sum(start.seconds_until(end) for start, end in self.syncs)
+
+    def __call__(self, samples: Sequence[Sample], seed: int) -> Tensor:
+        """Leave the gradient in the parameters, and return this rank's share of the loss."""
+        if self.needs_rehearsal:
+            self.needs_rehearsal = False
+            buffers = self._copy_buffers()
+            self(samples, seed)
+            self._restore_buffers(buffers)
+        self.network.zero_grad()
+        self.syncs = []
+        size = self.micro_batch_size
+        parts = [(samples[at : at + size], derive(seed, self.slots[at])) for at in range(0, len(samples), size)]
+        # If any rank accumulates, all make two passes, so that their collectives come in the same order.
+        accumulates = self.global_batch_size > size * self.ranks
+        others = self._survey(parts) if self.objective.spans_batch and accumulates else None
+        total = torch.zeros((), device=self.device)
+        for index, (part, part_seed) in enumerate(parts):
+            with self.no_sync() if index < len(parts) - 1 else nullcontext():
+                statistics = self._forward(self.model, part, part_seed)
+                if self.objective.spans_batch:
+                    rows = list(self.slots[index * size : index * size + len(part)])
+                    loss = self.objective.reduce(_with_rows(others or self._gather([statistics]), rows, statistics))
+                    total = loss.detach() / self.ranks
+                else:
+                    loss = self.objective.reduce(statistics) * len(part) / self.global_batch_size
+                    total += loss.detach()
+                self.scaler.scale(loss * self.ranks).backward()  # DDP averages where we want the sum
+            pulse.beat()
+        if self.group is not None:
+            self.syncs.append((self.last_bucket_ready, Mark(self.device)))
+        return total
+
+    def _forward(self, model: nn.Module, samples: Sequence[Sample], seed: int) -> Statistics:
+        image, target = (default_collate([sample[key] for sample in samples]) for key in ("image", "label"))
+        set_seeds(seed)  # dropout then repeats after a resume, and in the second of two passes
+        with autocast(self.device, self.precision):
+            output = self.inferer(image, model)
+        return self.objective.statistics(output, target)
+
+    def _survey(self, parts: Sequence[tuple[Sequence[Sample], int]]) -> Statistics:
+        """A first pass without gradients, for a loss that cannot go backward before it has seen every sample."""
+        buffers = self._copy_buffers()
+        with torch.no_grad():
+            statistics = [self._forward(self.network, part, seed) for part, seed in parts]
+        self._restore_buffers(buffers)
+        return self._gather(statistics)
+
+    def _gather(self, parts: Sequence[Statistics]) -> Statistics:
+        """The rows of the global batch, in slot order and without gradients."""
+        own = [[torch.cat(pieces).detach() for pieces in zip(*head, strict=True)] for head in zip(*parts, strict=True)]
+        flat = [tensor for head in own for tensor in head]
+        rows = torch.cat([tensor.reshape(len(tensor), -1).float() for tensor in flat], dim=1)
+        table = rows.new_zeros((self.global_batch_size, rows.shape[1]))
+        table[list(self.slots)] = rows
+        start = Mark(self.device)
+        world.sum_over(self.group, table)
+        self.syncs.append((start, Mark(self.device)))
+        columns = iter(table.split([tensor[0].numel() for tensor in flat], dim=1))
+        return [tuple(next(columns).reshape(-1, *t.shape[1:]).to(t.dtype) for t in head) for head in own]
+
+    def _copy_buffers(self) -> list[Tensor]:
+        return [buffer.clone() for buffer in self.network.buffers()]
+
+    def _restore_buffers(self, copies: Sequence[Tensor]) -> None:
+        for buffer, copy in zip(self.network.buffers(), copies, strict=True):
+            buffer.copy_(copy)
+
+
+def _with_rows(table: Statistics, rows: list[int], own: Statistics) -> Statistics:
+    """The global batch, in which only this pass's rows carry gradients. Over all passes they add up to the whole."""
+    index = torch.tensor(rows, device=table[0][0].device)
+    return [
+        tuple(everyone.index_copy(0, index, mine) for everyone, mine in zip(*heads, strict=True))
+        for heads in zip(table, own, strict=True)
+    ]

@@ -1,0 +1,179 @@
+"""Sliding-window prediction whose memory does not grow with voxels times classes.
+
+MONAI's inferer holds the whole volume's logits: 59 GiB for 512 x 512 x 600 voxels and 100 classes. This one sweeps the
+first axis and keeps only the rows that windows still add to. If even those are too many, it cuts the other two axes
+into columns, and repeats the windows that straddle a cut. The result is the same either way.
+"""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from monai.inferers import Inferer
+from torch.nn import functional as F
+
+from rankwise.runtime import pulse
+
+logger = logging.getLogger(__name__)
+
+Span = tuple[int, int]
+Predictor = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Logits:
+    """A volume's logits, read a column at a time, in ascending runs of at most `most_rows` rows."""
+
+    shape: Sequence[int]
+    channels: int
+    most_rows = 16
+
+    def columns(self) -> tuple[int, int]:
+        """Into how many parts a reader should cut the second and third axes."""
+        return 1, 1
+
+    def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
+        raise NotImplementedError
+
+    def on_host(self) -> "Logits":
+        raise NotImplementedError
+
+
+class WholeLogits(Logits):
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values, self.channels, self.shape = values, len(values), values.shape[1:]
+
+    def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
+        return lambda start, stop: self.values[:, start:stop, slice(*y), slice(*z)].float()
+
+    def on_host(self) -> Logits:
+        return WholeLogits(self.values.cpu())
+
+
+def windows(size: int, patch: int, overlap: float) -> dict[int, torch.Tensor]:
+    """One axis's evenly spread windows: each one's start, and Gaussian weights that add up to 1 at every voxel."""
+    if size <= patch:
+        return {(size - patch) // 2: torch.ones(patch)}
+    count = math.ceil((size - patch) / max(patch * (1 - overlap), 1)) + 1
+    starts = np.round(np.linspace(0, size - patch, count)).astype(int).tolist()
+    bell = torch.exp(-0.5 * ((torch.arange(patch) - (patch - 1) / 2) / (patch / 8)) ** 2)
+    total = torch.zeros(size)
+    for start in starts:
+        total[start : start + patch] += bell
+    return {start: bell / total[start : start + patch] for start in starts}
+
+
+@dataclass
+class WindowLogits(Logits):
+    """Logits that are computed as they are read. `device` is the network's and `stitch_device` that of the sums."""
+
+    inferer: "SlidingWindow"
+    image: torch.Tensor
+    predictor: Predictor
+    channels: int
+    device: torch.device
+    stitch_device: torch.device
+
+    def __post_init__(self) -> None:
+        self.shape = self.image.shape[1:]
+        self.axes = [
+            windows(n, p, self.inferer.overlap) for n, p in zip(self.shape, self.inferer.patch_size, strict=True)
+        ]
+        self.depth = min(self.shape[0], self.inferer.patch_size[0] + self.most_rows)
+
+    def on_host(self) -> Logits:
+        logger.warning("A volume of %s does not fit on the device, so it is stitched on the host.", tuple(self.shape))
+        return replace(self, stitch_device=torch.device("cpu"))
+
+    def columns(self) -> tuple[int, int]:
+        counts, sizes = [1, 1], list(self.shape[1:])
+        most = self.inferer.stitch_memory_gb * 2**30 / (4 * self.channels * self.depth)
+        while math.prod(sizes) > most and max(sizes) > 8:
+            axis = int(np.argmax(sizes))
+            counts[axis] += 1
+            sizes[axis] = math.ceil(self.shape[1 + axis] / counts[axis])
+        return counts[0], counts[1]
+
+    def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
+        patch = self.inferer.patch_size
+        ring = torch.zeros((self.channels, self.depth, y[1] - y[0], z[1] - z[0]), device=self.stitch_device)
+        image = self.image.to(self.stitch_device)
+        ys, zs = ([s for s in self.axes[a] if lo - patch[a] < s < hi] for a, (lo, hi) in ((1, y), (2, z)))
+        waiting, touched = list(self.axes[0]), 0
+
+        def read(start: int, stop: int) -> torch.Tensor:
+            nonlocal touched
+            while waiting and waiting[0] < stop:
+                x = waiting.pop(0)
+                end = min(x + patch[0], self.shape[0])
+                ring.index_fill_(1, torch.arange(touched, end, device=ring.device) % self.depth, 0)
+                touched, corners = end, list(itertools.product([x], ys, zs))
+                for first in range(0, len(corners), self.inferer.batch_size):
+                    batch = corners[first : first + self.inferer.batch_size]
+                    outputs = self.predictor(torch.stack([self._window(image, corner) for corner in batch]))
+                    for corner, output in zip(batch, outputs, strict=True):
+                        self._add(ring, output, corner, [(0, self.shape[0]), y, z])
+                    pulse.safe_point()
+            return ring.index_select(1, torch.arange(start, stop, device=ring.device) % self.depth)
+
+        return read
+
+    def _window(self, image: torch.Tensor, corner: Sequence[int]) -> torch.Tensor:
+        sides = list(zip(corner, self.inferer.patch_size, self.shape, strict=True))
+        part = image[(slice(None), *(slice(max(start, 0), start + size) for start, size, _ in sides))]
+        margins = [m for start, size, end in reversed(sides) for m in (max(-start, 0), max(start + size - end, 0))]
+        return F.pad(part.to(self.device).float(), margins)
+
+    def _add(self, ring: torch.Tensor, output: torch.Tensor, corner: Sequence[int], spans: Sequence[Span]) -> None:
+        kept = [
+            slice(max(low - start, 0), min(high - start, size))
+            for start, size, (low, high) in zip(corner, self.inferer.patch_size, spans, strict=True)
+        ]
+        x, y, z = (axis[start][part].to(ring.device) for axis, start, part in zip(self.axes, corner, kept, strict=True))
+        weights, output = x[:, None, None] * y[:, None] * z, output[(slice(None), *kept)].to(ring.device)
+        row, top, left = (start + part.start - low for start, part, (low, _) in zip(corner, kept, spans, strict=True))
+        face, row = ring[:, :, top : top + len(y), left : left + len(z)], row % self.depth
+        before_wrap = min(len(x), self.depth - row)
+        face[:, row : row + before_wrap].addcmul_(output[:, :before_wrap], weights[:before_wrap])
+        face[:, : len(x) - before_wrap].addcmul_(output[:, before_wrap:], weights[before_wrap:])
+
+
+class SlidingWindow(Inferer):
+    """nnU-Net's sliding window: evenly spread patches, blended with Gaussian weights.
+
+    Args:
+        channels: the network's outputs.
+        batch_size: windows per forward pass.
+        stitch_memory_gb: the most that the running sums may take. Less means more windows are repeated.
+    """
+
+    def __init__(
+        self,
+        patch_size: Sequence[int],
+        channels: int,
+        overlap: float = 0.5,
+        batch_size: int = 1,
+        stitch_memory_gb: float = 3.0,
+    ) -> None:
+        self.patch_size = list(patch_size)
+        self.channels = channels
+        self.overlap = overlap
+        self.batch_size = batch_size
+        self.stitch_memory_gb = stitch_memory_gb
+
+    def lazily(self, image: torch.Tensor, predictor: Predictor, device: torch.device) -> Logits:
+        """The logits of a (C, x, y, z) image that may stay on the host."""
+        return WindowLogits(self, image, predictor, self.channels, device, device)
+
+    def __call__(self, inputs: torch.Tensor, network: Callable, *args: object, **kwargs: object) -> torch.Tensor:
+        """All the logits of a batch at once, as other MONAI inferers give them."""
+        results = []
+        for image in torch.as_tensor(inputs).as_subclass(torch.Tensor):
+            logits = self.lazily(image, lambda batch: network(batch, *args, **kwargs), image.device)
+            (rows, height, width), step = logits.shape, logits.most_rows
+            read = logits.column((0, height), (0, width))
+            results.append(torch.cat([read(row, min(row + step, rows)) for row in range(0, rows, step)], dim=1))
+        return torch.stack(results)

@@ -1,0 +1,92 @@
+"""Losses as functions of the global batch, whoever holds which part of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.errors import UserError
+
+Statistics = list[tuple[Tensor, ...]]  # for each output of the network, tensors with a row a sample
+
+
+class GlobalBatchLoss(nn.Module):
+    """Marks a loss that needs the whole global batch at once, as batch Dice and contrastive losses do.
+
+    Ranks exchange what the loss's `statistics` method returns, and its `reduce` method gets all rows. A loss without
+    those methods gets everyone's predictions and targets, which takes far more memory. Under accumulation the network
+    runs forward twice, and the gradient stays exact.
+
+    Args:
+        enabled: False makes it an ordinary per-sample loss, so that a config can leave the choice to the plan.
+    """
+
+    def __init__(self, loss: Callable, enabled: bool = True) -> None:
+        super().__init__()
+        self.loss = loss
+        self.enabled = enabled
+
+    def forward(self, prediction: Any, target: Any) -> Tensor:
+        return self.loss(prediction, target)
+
+
+class Objective(nn.Module):
+    """The user's loss, over all outputs of a deeply supervised network with weights 1, 1/2, 1/4 and so on.
+
+    Args:
+        ignores_voxels: the labels have an ignore value, which the loss must know of.
+    """
+
+    def __init__(self, loss: Any, ignores_voxels: bool = False) -> None:
+        super().__init__()
+        self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
+        self.loss = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
+        self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
+        parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
+        if not self.spans_batch and any(getattr(part, "batch", False) is True for part in parts):
+            raise UserError(
+                "The loss has batch=True, so its value would depend on the number of ranks. "
+                'Wrap it: {"_target_": "rankwise.GlobalBatchLoss", "loss": {...}}.'
+            )
+        if ignores_voxels and not getattr(self.loss, "ignore", False):
+            raise UserError("The labels have an ignore value, but the loss has no `ignore`. Use rankwise.DiceCELoss.")
+
+    def statistics(self, output: Any, target: Any) -> Statistics:
+        if isinstance(output, Tensor) and output.ndim == 6:  # DynUNet's stacked outputs
+            output = output.unbind(1)
+        heads = output if isinstance(output, list | tuple) else [output]
+        targets = [_downsampled(target, head) for head in heads] if len(heads) > 1 else [target]
+        pairs = zip(heads, targets, strict=True)
+        if self.has_statistics:
+            return [tuple(self.loss.statistics(head, truth)) for head, truth in pairs]
+        if self.spans_batch:
+            return [(head.float(), truth.float()) for head, truth in pairs]
+        # One sample at a time: class weights, for one, would otherwise be normalised over whatever shares the pass.
+        return [
+            (
+                torch.stack(
+                    [self.loss(*pair).mean() for pair in zip(h.float().split(1), t.float().split(1), strict=True)]
+                ),
+            )
+            for h, t in pairs
+        ]
+
+    def reduce(self, statistics: Statistics) -> Tensor:
+        weights = [0.5**level for level in range(len(statistics))]
+        losses = torch.stack([weight * self._reduce(rows) for weight, rows in zip(weights, statistics, strict=True)])
+        return losses.sum() / sum(weights)
+
+    def _reduce(self, rows: Sequence[Tensor]) -> Tensor:
+        if self.has_statistics:
+            return self.loss.reduce(*rows)
+        return self.loss(*rows).mean() if self.spans_batch else rows[0].mean()
+
+    def forward(self, output: Any, target: Any) -> Tensor:
+        return self.reduce(self.statistics(output, target))
+
+
+def _downsampled(target: Tensor, head: Tensor) -> Tensor:
+    """Nearest neighbour, as a view."""
+    steps = [full // small for full, small in zip(target.shape[2:], head.shape[2:], strict=True)]
+    return target[(..., *(slice(step // 2, None, step) for step in steps))]

@@ -1,0 +1,166 @@
+"""Handlers of an evaluator: scoring cases, and writing their predictions."""
+
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ignite.engine import Events
+
+from rankwise.cache import fingerprint
+from rankwise.datalist import checks
+from rankwise.datalist.images import Volume
+from rankwise.datalist.listing import Problem
+from rankwise.engine.evaluator import Evaluator
+from rankwise.errors import UserError
+from rankwise.outputs import scores
+from rankwise.outputs.metrics import write_records
+from rankwise.outputs.predictions import origin_of, write_prediction
+from rankwise.plan.labels import Labels
+from rankwise.plan.planner import checkpoints
+from rankwise.runtime import pulse, world
+from rankwise.runtime.spread import Progress
+from rankwise.transforms.preprocess import read_label_indices
+
+logger = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Scores each case on its own grid, and gathers the rows on all ranks into `state.rows` and `state.summary`.
+
+    Args:
+        table: also measure surface distances, and have rank 0 write `cases.csv`.
+        tolerance_mm: how far apart two surfaces may be and still count for surface Dice.
+    """
+
+    def __init__(self, table: bool = False, tolerance_mm: float = scores.SURFACE_TOLERANCE_MM) -> None:
+        self.table = table
+        self.tolerance_mm = tolerance_mm
+        self.rows: list[scores.Row] = []
+
+    def attach(self, evaluator: Evaluator) -> None:
+        evaluator.add_event_handler(Events.EPOCH_STARTED, lambda: self.rows.clear())
+        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._score)
+        evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
+
+    def _score(self, evaluator: Evaluator) -> None:
+        case, labels = evaluator.state.output, evaluator.loader.plan.labels
+        assert labels is not None
+        grid, source = Volume(case["pred"][None], np.array(case["geometry"]["affine"])), case["source"]
+        case["truth"] = read_label_indices(source["label"], labels, grid, source["image"])[0]
+        spacing = grid.spacing if self.table else None
+        case["scores"] = scores.score_case(
+            case["name"], labels.to_indices(case["pred"]), case["truth"], labels, spacing, self.tolerance_mm
+        )
+        self.rows += case["scores"]
+
+    def _gather(self, evaluator: Evaluator) -> None:
+        state, folder = evaluator.state, evaluator.job.output_dir
+        state.rows = sorted((row for part in world.gather(self.rows) for row in part), key=lambda row: row["case"])
+        state.summary = scores.summarise(state.rows)
+        state.metrics["score"] = state.metrics["val_mean_dice"] = state.summary["mean_dice"] or 0.0
+        if self.table and world.current().is_leader:
+            scores.write_table(folder / "cases.csv", state.rows)
+            if not (folder / "run.json").exists():  # else the file is a training run's
+                write_records(folder, [{"kind": "validation", "step": 0, "epoch": 0, **state.summary}])
+            logger.info("Result: %s. Each case is in %s.", scores.describe(state.summary), folder / "cases.csv")
+
+
+class PredictionWriter:
+    """Each rank writes its cases' `<case>.nii.gz`, while it predicts the next. Failures are listed at the end.
+
+    Args:
+        skip_finished: leave out a case whose prediction is there already, from the same model, options and input.
+    """
+
+    def __init__(self, skip_finished: bool = False) -> None:
+        self.skip_finished = skip_finished
+        self.writer = ThreadPoolExecutor(1, "predictions")
+        self.writing: Future | None = None
+
+    def attach(self, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
+        evaluator.add_event_handler(Events.STARTED, self._begin)
+        evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._write)
+        evaluator.add_event_handler(Events.COMPLETED, self._finish)
+
+    def _path(self, name: str) -> Path:
+        return self.evaluator.job.output_dir / f"{name}.nii.gz"
+
+    def _origin(self, item: dict[str, Any]) -> str:
+        return fingerprint.of_item(item, self.model, None)[0]
+
+    def _begin(self, evaluator: Evaluator) -> None:
+        options, loader = evaluator.job.options, evaluator.loader
+        weights = [fingerprint.of_file(Path(path), None) for path in checkpoints(options) if Path(path).is_file()]
+        choices = [options.tta, options.overlap, options.output_coding, options.largest_component]
+        self.model = fingerprint.digest(weights, choices, loader.plan.to_json())
+        self.problems: list[list[Any]] = []
+        self.finished, refused = world.from_leader(self._look_at_folder)
+        listed = evaluator.planner.data.listing.problems if self.skip_finished else []
+        self.known_problems = [*listed, *(Problem(*problem) for problem in refused)]
+        if self.skip_finished:
+            loader.skipped = {*self.finished, *(problem.case for problem in self.known_problems if problem.is_error)}
+        else:
+            checks.raise_errors(self.known_problems)
+        self.progress = Progress("Predicting", len({*loader.names} - loader.skipped))
+
+    def _look_at_folder(self) -> tuple[list[str], list[tuple[str, str]]]:
+        finished, refused = [], []
+        for name, item in zip(self.evaluator.loader.names, self.evaluator.loader.dataset.data, strict=True):
+            origin = origin_of(self._path(name))
+            if origin is None or str(self._path(name)) in item["image"]:
+                refused.append((name, f"{self._path(name)} exists and is no prediction. Choose another output_dir."))
+            elif origin and self.skip_finished and origin == self._origin(item):
+                finished.append(name)
+            pulse.safe_point()
+        return finished, refused
+
+    def _write(self, evaluator: Evaluator) -> None:
+        case, plan = evaluator.state.output, evaluator.loader.plan
+        self.progress.advance()
+        if "error" in case:
+            self.problems.append([case["name"], case["error"], True])
+            return
+        spacing, usual = case["geometry"]["spacing"], plan.data.get("median_spacing") or plan.spacing
+        if usual and checks.far_off_spacing(spacing, usual):
+            message = f"its spacing {spacing} mm is far from the training data's {usual}. Do not trust its prediction."
+            self.problems.append([case["name"], message, False])
+        self._wait()
+        self.writing = self.writer.submit(self._save, case)
+
+    def _save(self, case: dict[str, Any]) -> None:
+        values, labels, coding = (
+            case["pred"],
+            self.evaluator.loader.plan.labels,
+            self.evaluator.job.options.output_coding,
+        )
+        if labels and coding != "auto":
+            values = Labels.of_brats(coding).to_values(labels.to_indices(values))
+        write_prediction(
+            self._path(case["name"]), values, np.array(case["geometry"]["affine"]), self._origin(case["source"])
+        )
+
+    def _wait(self) -> None:
+        if self.writing:
+            self.writing.result()
+
+    def _finish(self, evaluator: Evaluator) -> None:
+        self._wait()
+        self.progress.close()
+        met = sorted(problem for part in world.gather(self.problems) for problem in part)
+        problems = [*self.known_problems, *(Problem(*problem) for problem in met)]
+        failures = [problem for problem in problems if problem.is_error]
+        for problem in problems:
+            if not problem.is_error:
+                logger.warning("%s", problem)
+        written = self.progress.total - sum(is_error for _, _, is_error in met)
+        logger.info(
+            "Wrote %d predictions to %s; %d were there already.", written, evaluator.job.output_dir, len(self.finished)
+        )
+        if failures:
+            raise UserError(
+                f"{len(failures)} of the cases failed. Mend them and run the same command again to finish only those.\n"
+                + checks.listed(failures, most=len(failures))
+            )

@@ -1,0 +1,112 @@
+"""Handlers that keep the record of a run. Rank 0 writes it."""
+
+import logging
+import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from ignite.engine import Events
+from tqdm import tqdm
+
+import rankwise
+from rankwise.engine.trainer import Trainer, TrainingEvents
+from rankwise.errors import UserError
+from rankwise.files import read_json, write_json
+from rankwise.outputs.metrics import MetricsLog, Record, read_records
+from rankwise.runtime import world
+
+logger = logging.getLogger(__name__)
+
+
+def step_record(trainer: Trainer) -> Record:
+    """The step that has just ended. Its times are means over the ranks that train."""
+    state, step = trainer.state, trainer.state.last_step
+    times = {"data_s": step.data_seconds, "compute_s": step.compute_seconds, "sync_s": step.sync_seconds}
+    return {
+        "kind": "train",
+        "step": state.iteration,
+        "epoch": state.epoch,
+        "loss": step.loss,
+        "lr": float(trainer.optimizer.param_groups[0]["lr"]),
+        "samples_per_second": round(trainer.loader.global_batch_size / step.seconds, 4),
+        **{name: round(sum(seconds) / len(seconds), 6) for name, seconds in times.items()},
+    }
+
+
+def validation_record(trainer: Trainer) -> Record | None:
+    """The validation of the epoch that has just ended, if it had one."""
+    state = trainer.state
+    return state.summary and {"kind": "validation", "step": state.iteration, "epoch": state.epoch, **state.summary}
+
+
+class MetricsWriter:
+    """Writes `metrics.jsonl` and TensorBoard's events, and in `run.json` the options and each start of the run."""
+
+    def attach(self, trainer: Trainer) -> None:
+        if world.current().is_leader:
+            trainer.add_event_handler(TrainingEvents.READY, self._open)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: self.log.add(step_record(trainer)))
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self.log.close())
+
+    def _open(self, trainer: Trainer) -> None:
+        job, state = trainer.job, trainer.state
+        last = {"train": state.iteration, "validation": state.iteration - state.epoch_is_open}
+        kept = [r for r in read_records(job.output_dir) if job.hosted or 0 < r["step"] <= last.get(r["kind"], 0)]
+        self.log = MetricsLog(job.output_dir, kept)
+        starts: list[Any] = []
+        with suppress(UserError):
+            starts = read_json(job.output_dir / "run.json")["starts"] if state.is_resumed else []
+        start = {"time": time.strftime("%Y-%m-%d %H:%M:%S"), "step": state.iteration, "ranks": world.current().size}
+        start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
+        run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
+        write_json(job.output_dir / "run.json", run)
+
+    def _after_epoch(self, trainer: Trainer) -> None:
+        if record := validation_record(trainer):
+            self.log.add(record)
+
+
+class ProgressLogger:
+    """Shows loss, speed and time left: a bar on a terminal, and a plain line every `line_seconds` in the log."""
+
+    def __init__(self, line_seconds: float = 30.0) -> None:
+        self.line_seconds = line_seconds
+
+    def attach(self, trainer: Trainer) -> None:
+        if world.current().is_leader:
+            trainer.add_event_handler(TrainingEvents.READY, self._open)
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self.bar.close())
+            trainer.add_event_handler(
+                Events.COMPLETED, lambda: logger.info("Models are in %s.", trainer.job.models_dir)
+            )
+
+    def _open(self, trainer: Trainer) -> None:
+        state = trainer.state
+        self.total, self.first = state.max_epochs * state.epoch_length, state.iteration
+        self.steps: list[Any] = []
+        self.shown = self.began = time.monotonic()
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        self.bar = tqdm(total=self.total, initial=self.first, disable=not sys.stderr.isatty(), bar_format=layout)
+
+    def _after_step(self, trainer: Trainer) -> None:
+        state, now = trainer.state, time.monotonic()
+        self.steps.append(state.last_step)
+        line_is_due = now - self.shown >= self.line_seconds or state.iteration in (self.first + 1, self.total)
+        if self.bar.disable and not line_is_due:
+            return
+        loss = sum(step.loss for step in self.steps) / len(self.steps)
+        speed = len(self.steps) * trainer.loader.global_batch_size / sum(step.seconds for step in self.steps)
+        left = timedelta(
+            seconds=round((now - self.began) / (state.iteration - self.first) * (self.total - state.iteration))
+        )
+        text = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}/{self.total}: loss {loss:.4f}, "
+        text += f"{speed:.3g} samples/s, {left} left"
+        self.bar.set_description_str(text, refresh=False)
+        self.bar.update()
+        if line_is_due:
+            logger.info("%s", text)
+            self.shown, self.steps = now, []

@@ -1,0 +1,107 @@
+"""Handlers that load and save a network's weights."""
+
+import copy
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ignite.engine import Events
+from torch import nn
+
+from rankwise.engine.evaluator import Evaluator
+from rankwise.engine.trainer import Trainer, TrainingEvents
+from rankwise.errors import UserError
+from rankwise.files import remove_partial_files, write_json
+from rankwise.networks.build import build_network, describe_network
+from rankwise.networks.weights import load_weights, read_weights
+from rankwise.outputs.checkpoints import save_tensors, snapshot_weights
+from rankwise.plan.plan import Plan
+from rankwise.plan.planner import checkpoints
+from rankwise.runtime import world
+
+logger = logging.getLogger(__name__)
+
+MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
+
+
+class PretrainedLoader:
+    """Starts training from the option `pretrained`."""
+
+    def attach(self, trainer: Trainer) -> None:
+        trainer.add_event_handler(Events.STARTED, self._load)
+
+    def _load(self, trainer: Trainer) -> None:
+        path = trainer.job.options.pretrained
+        if not path or trainer.state.iteration:
+            return
+        if Path(path).resolve().parent == trainer.job.models_dir.resolve():
+            raise UserError(f"This run would overwrite its own pretrained weights, {path}. Choose another output_dir.")
+        logger.info("Pretrained weights: %s", load_weights(trainer.network, read_weights(path), exact=False))
+
+
+class CheckpointLoader:
+    """Loads the option `checkpoint` into an evaluator. Federated learning finds it by this name, to switch it off."""
+
+    def attach(self, evaluator: Evaluator) -> None:
+        evaluator.add_event_handler(Events.STARTED, self._load)
+
+    def _load(self, evaluator: Evaluator) -> None:
+        first, *others = checkpoints(evaluator.job.options)
+        evaluator.other_networks = [self._member(evaluator, path) for path in others]
+        for network, path in zip((evaluator.network, *evaluator.other_networks), (first, *others), strict=True):
+            logger.info("%s: %s", path, load_weights(network, read_weights(path), exact=True))
+
+    @staticmethod
+    def _member(evaluator: Evaluator, path: str) -> nn.Module:
+        plan, own = evaluator.loader.plan, Plan.beside(path)
+        if own and own.preprocessing != plan.preprocessing:
+            raise UserError(
+                f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
+                "be averaged. Use the folds of one dataset."
+            )
+        if own is None or own.network == plan.network:
+            return copy.deepcopy(evaluator.network)
+        return build_network(own).to(evaluator.job.device)
+
+
+class ModelSaver:
+    """Rank 0 writes `models/`: the plan, the best weights and the last. Also the split, beside it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        self.description = describe_network(network)
+
+    def attach(self, trainer: Trainer) -> None:
+        if world.current().is_leader:
+            trainer.add_event_handler(TrainingEvents.READY, self._save_plan)
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_validated)
+            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, self._save_last)
+
+    def _save_plan(self, trainer: Trainer) -> None:
+        folder = trainer.job.models_dir
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(folder)
+        if not (trainer.state.is_resumed or trainer.state.iteration) and any(folder.glob("model*.pt")):
+            aside = folder / time.strftime("before_%Y%m%d_%H%M%S")
+            aside.mkdir(exist_ok=True)
+            for path in filter(Path.exists, map(folder.joinpath, MODEL_FILES)):
+                path.replace(aside / path.name)
+            logger.warning("%s held another run's model, which is now in %s.", folder, aside)
+        replace(trainer.loader.plan, network=self.description).save(folder / "plan.json")
+        write_json(trainer.job.output_dir / "split.json", trainer.planner.data.checked.split)
+
+    def _save_if_validated(self, trainer: Trainer) -> None:
+        scores, epoch = trainer.state.scores, trainer.state.epoch
+        if epoch in scores:
+            self._save(trainer, is_best=epoch == max(scores, key=scores.get))
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if trainer.state.iteration:
+            self._save(trainer, is_best=not trainer.state.scores)
+
+    def _save(self, trainer: Trainer, is_best: bool) -> None:
+        with trainer.job.clock.measure("saving"):
+            weights = snapshot_weights(self.network)
+            for name in MODEL_FILES[0 if is_best else 1 : 2]:
+                save_tensors(weights, trainer.job.models_dir / name)

@@ -1,0 +1,5 @@
+"""The largest inputs that are accepted. Each is well above real use, and stops a wrong header from filling memory."""
+
+MOST_VALUES = 2**31  # voxels times channels of one case, as stored and after resampling
+MOST_CLASSES = 254  # labels are bytes, and 255 marks ignored voxels
+MOST_CASES = 200_000

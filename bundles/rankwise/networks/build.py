@@ -1,0 +1,70 @@
+"""From a plan to a network, and from a network to the plan's description of it."""
+
+import logging
+from pydoc import locate
+from typing import Any
+
+import numpy as np
+from monai.bundle import ConfigComponent
+from torch import nn
+
+from rankwise.config import parser
+from rankwise.errors import UserError
+from rankwise.plan.nnunet import patch_divisors
+from rankwise.plan.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+def _instantiate(spec: Any) -> Any:
+    """Unlike a config, a plan can hold no expression and can call nothing but a module's class."""
+    if isinstance(spec, list):
+        return [_instantiate(inner) for inner in spec]
+    if not isinstance(spec, dict):
+        return spec
+    arguments = {key: _instantiate(inner) for key, inner in spec.items() if key not in ConfigComponent.non_arg_keys}
+    if "_target_" not in spec:
+        return arguments
+    target = spec["_target_"]
+    kind = locate(target if "." in target else ConfigComponent(spec).resolve_module_name())
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UserError(
+            f"The plan's network needs {target}, which is not an importable torch.nn.Module class. Put its module on "
+            "PYTHONPATH, or add the overlay that defines network_def."
+        )
+    try:
+        return kind(**arguments)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot build {target}: {error} Correct network_def or the plan's network.") from error
+
+
+def build_network(plan: Plan, **changes: Any) -> nn.Module:
+    """The plan's network. `changes` replace its arguments, unless the plan belongs to weights that fix them."""
+    spec = plan.network if plan.has_weights else {**plan.network, **changes}
+    if plan.has_weights and (unheeded := [name for name, value in changes.items() if spec.get(name) != value]):
+        logger.info("The weights keep their architecture, so network_def's %s does not apply.", ", ".join(unheeded))
+    network = _instantiate(spec)
+    network.rankwise_spec = spec
+    return network
+
+
+def describe_network(network: nn.Module, id: str = "network_def") -> dict[str, Any]:
+    """What `build_network` needs to make this network again. Call it while the config is being built."""
+    spec = getattr(network, "rankwise_spec", None) or parser.resolved_config(id)
+    if isinstance(spec, dict) and isinstance(spec.get("_target_"), str):
+        return spec
+    logger.warning("%s is no `_target_` component, so evaluation and inference will need the same overlay.", id)
+    return {"_target_": f"<{type(network).__name__}>"}
+
+
+def check_patch_size(network: nn.Module, patch_size: list[int]) -> None:
+    if check := getattr(network, "check_patch_size", None):
+        check(patch_size)
+    elif hasattr(network, "strides"):
+        divisors = patch_divisors({"_target_": type(network).__name__, "strides": network.strides})
+        if divisors is not None and ((patch_size % divisors).any() or (patch_size // divisors).prod() < 2):
+            fitting = np.maximum(-(-np.array(patch_size) // divisors), 2) * divisors
+            raise UserError(
+                f"patch_size {patch_size} does not suit the network, whose strides need multiples of "
+                f"{divisors.tolist()} with more than one voxel left. Use {','.join(map(str, fitting))}."
+            )

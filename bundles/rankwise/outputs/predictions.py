@@ -1,0 +1,37 @@
+"""Label maps as NIfTI files that remember what they were predicted from."""
+
+import gzip
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+from rankwise.datalist.images import read_volume
+from rankwise.errors import UserError
+from rankwise.files import atomic
+
+SIGNATURE = "rankwise "
+
+
+def write_prediction(path: Path, labels: np.ndarray, affine: np.ndarray, origin: str = "") -> None:
+    """`origin` is a short digest of the model, options and input."""
+    image = nib.Nifti1Image(labels, affine)
+    image.set_qform(affine, "scanner")
+    image.set_sform(affine, "scanner")
+    image.header.set_xyzt_units("mm")
+    image.header["descrip"] = SIGNATURE + origin
+    with atomic(path) as file:
+        file.write(gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+
+
+def origin_of(path: Path) -> str | None:
+    """The `origin` of a prediction; "" for a file that is absent or damaged; None for someone else's image."""
+    try:
+        read_volume(path)
+    except UserError:
+        return ""
+    try:
+        note = nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
+    except nib.filebasedimages.ImageFileError:
+        return None
+    return note.removeprefix(SIGNATURE) if note.startswith(SIGNATURE.strip()) else None

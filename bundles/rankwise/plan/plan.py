@@ -1,0 +1,110 @@
+"""The plan: everything that is derived from the data, as a file that a user can read and edit."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rankwise.config import schema
+from rankwise.errors import UserError
+from rankwise.files import read_json, write_text
+from rankwise.plan.labels import Labels
+
+FORMAT_VERSION = 1
+NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
+
+
+@dataclass
+class Plan:
+    """Sizes and axes are in the order of `orientation`. `data` describes the training data and changes nothing."""
+
+    bundle: str
+    channels: list[str]
+    labels: Labels | None
+    orientation: str
+    spacing: list[float] | None
+    interpolation: str
+    normalization: list[dict[str, Any]]
+    patch_size: list[int]
+    global_batch_size: int
+    network: dict[str, Any]
+    batch_dice: bool = False
+    mirror_axes: list[int] = field(default_factory=lambda: [0, 1, 2])
+    thick_axis: int | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    has_weights: bool = field(default=False, compare=False)  # then nothing may change the network; not saved
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.channels)
+
+    @property
+    def out_channels(self) -> int:
+        return self.labels.outputs if self.labels else 0
+
+    @property
+    def sigmoid(self) -> bool:
+        return bool(self.labels and self.labels.paint)
+
+    @property
+    def ignores_voxels(self) -> bool:
+        return bool(self.labels and self.labels.ignore is not None)
+
+    @property
+    def masked_channels(self) -> list[int]:
+        return [index for index, rule in enumerate(self.normalization) if rule["scheme"] == "masked_zscore"]
+
+    @property
+    def preprocessing(self) -> list[Any]:
+        """What two models must share to be averaged."""
+        outputs = self.labels and (list(self.labels.classes), self.labels.coding is None and self.labels.values)
+        return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs]
+
+    def to_json(self) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del content["has_weights"]
+        return content
+
+    def text(self) -> str:
+        spread_out = json.dumps(self.to_json(), indent=2, ensure_ascii=False)
+        return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.text())
+
+    @classmethod
+    def load(cls, path: Path) -> "Plan":
+        content = read_json(path)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}, from a newer rankwise. Upgrade rankwise.")
+        schema.validate(content, "plan", path)
+        del content["format_version"]
+        plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
+        if fault := plan._inconsistency():
+            raise UserError(f"The plan {path} is inconsistent: {fault}.")
+        return plan
+
+    def _inconsistency(self) -> str | None:
+        if len(self.normalization) != len(self.channels):
+            return "normalization needs one entry for each of the channels"
+        for rule in self.normalization:
+            if not set(NEEDS.get(rule["scheme"], ())) <= set(rule):
+                return f"the scheme {rule['scheme']} needs {', '.join(NEEDS[rule['scheme']])}"
+        if not all(any(letter in self.orientation for letter in pair) for pair in ("RL", "AP", "SI")):
+            return "orientation needs one letter each of RL, AP and SI"
+        if self.labels:
+            named = {value for members in self.labels.classes.values() for value in members}
+            if not named.union(value for _, value in self.labels.paint or ()) <= set(self.labels.values):
+                return "labels.classes and labels.paint may use only labels.values"
+        return None
+
+    @classmethod
+    def beside(cls, weights: str | Path) -> "Plan | None":
+        path = Path(weights).with_name("plan.json")
+        if not path.is_file():
+            return None
+        plan = cls.load(path)
+        plan.has_weights = True
+        return plan

@@ -1,0 +1,158 @@
+"""Choosing the job's plan: from the data, from a file, or from beside the weights."""
+
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from rankwise.config.options import Options
+from rankwise.datalist.data import Data, Inspection
+from rankwise.errors import UserError
+from rankwise.limits import MOST_VALUES
+from rankwise.networks.weights import Weights, read_weights
+from rankwise.plan.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class Rules(Protocol):
+    """What differs between bundles."""
+
+    def from_data(self, found: Inspection) -> Plan: ...
+
+    def without_data(self, weights: Weights | None = None) -> Plan: ...
+
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None: ...
+
+
+def are_sided(names: Iterable[str]) -> bool:
+    """Whether some name says left or right, or two differ in just an l and an r, as lkid and rkid do."""
+    spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip() for name in names}
+    for name in spaced:
+        if re.search(r"\b(left|right)|(left|right)$", name) and not name.endswith(("bright", "cleft")):
+            return True
+        if {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & (spaced - {name}):
+            return True
+    return False
+
+
+def checkpoints(options: Options) -> list[str]:
+    return list(options.checkpoint or [str(Path(options.bundle_root, "models", "model.pt"))])
+
+
+class Planner:
+    """`task` is train, evaluate or inference."""
+
+    def __init__(self, options: Options, data: Data, rules: Rules, task: str) -> None:
+        self.options = options
+        self.data = data
+        self.rules = rules
+        self.task = task
+        self._plan: Plan | None = None
+        self._is_stand_in = False
+        self._is_prepared = False
+
+    def plan(self) -> Plan:
+        """The prepared plan. Before that, as when a host application builds the bundle, one that needs no data."""
+        if self._plan is None:
+            stored = self._stored()
+            self._is_stand_in = stored is None
+            self._plan = stored or self.rules.without_data()
+            self._apply_options(self._plan, keep_patch=self.task == "train")
+        return self._plan
+
+    def _stored(self) -> Plan | None:
+        if self.options.plan:
+            return Plan.load(Path(self.options.plan))
+        return Plan.beside(checkpoints(self.options)[0])
+
+    def prepare(self) -> None:
+        """Read and check the data, and settle the plan. All ranks must call this."""
+        plan = self._from_data() if self.task == "train" and not self.options.plan else self._from_file()
+        self._apply_options(plan)
+        self._plan, self._is_prepared = plan, True
+        if self.task != "inference":
+            self._describe_data(plan)
+        logger.info(
+            "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s.",
+            *(
+                plan.spacing or "as stored",
+                plan.patch_size,
+                [r["scheme"] for r in plan.normalization],
+                plan.mirror_axes,
+            ),
+        )
+
+    def confirm(self) -> None:
+        """Check the data against the plan that a host application has built the network from."""
+        if self._is_prepared:
+            return
+        if self._is_stand_in:
+            raise UserError(
+                "The network was built before any data was read, and the bundle has no models/plan.json. "
+                "Write a plan with `rankwise check DATA --output plan.json`, and set the option plan to it."
+            )
+        plan = self.plan()
+        self.data.model_channels, self.data.model_labels = plan.channels, plan.labels
+        if self.task != "inference":
+            self._describe_data(plan)
+        self._is_prepared = True
+
+    def _from_data(self) -> Plan:
+        pretrained = self.options.pretrained
+        weights = read_weights(pretrained) if pretrained else None
+        plan = self.rules.from_data(self.data.checked)
+        if plan.labels and are_sided(plan.labels.classes):
+            plan.mirror_axes = [axis for axis, code in enumerate(plan.orientation) if code not in "RL"]
+        if weights:
+            source = Plan.beside(pretrained)
+            self.rules.adopt(plan, weights, source)
+            plan.has_weights = source is not None
+        return plan
+
+    def _from_file(self) -> Plan:
+        first = checkpoints(self.options)[0]
+        if self.task != "train" and not Path(first).is_file():
+            raise UserError(f"The checkpoint {first} is not a file. Pass --checkpoint RUN/models/model.pt.")
+        stored = self._stored()
+        plan = stored or self.rules.without_data(read_weights(first))
+        self.data.model_channels = plan.channels
+        self.data.model_labels = plan.labels if stored else None
+        if self.task == "evaluate":
+            self.data.model_split = Path(first).parent.parent / "split.json"
+            if self.options.fold == "auto":
+                self.data.fold = plan.data.get("fold", 0)
+        if self.task != "inference":
+            plan.labels = self.data.checked.labels  # the data's own BraTS coding, or its names for published weights
+        return plan
+
+    def _apply_options(self, plan: Plan, keep_patch: bool = False) -> None:
+        for name in ("global_batch_size", "mirror_axes", *(() if keep_patch and plan.has_weights else ("patch_size",))):
+            if getattr(self.options, name) != "auto":
+                setattr(plan, name, getattr(self.options, name))
+
+    def _describe_data(self, plan: Plan) -> None:
+        records = self.data.checked.records
+        spacings = np.array([record.spacing for record in records.values()])
+        order = [next(i for i, pair in enumerate(("RL", "AP", "SI")) if code in pair) for code in plan.orientation]
+        shapes = np.array([record.shape for record in records.values()], float)
+        growth = (spacings[:, order] / plan.spacing).prod(axis=1) if plan.spacing else 1
+        cropped = np.array([np.prod(record.cropped_shape, dtype=float) for record in records.values()])
+        values = np.maximum(shapes.prod(axis=1), cropped * growth) * plan.in_channels
+        if values.max() > MOST_VALUES:
+            name = list(records)[int(values.argmax())]
+            raise UserError(
+                f"{name} would have {values.max():,.0f} values at the spacing {plan.spacing}; the limit is "
+                f"{MOST_VALUES:,}. Check its spacing, {records[name].spacing}, or use a plan with a coarser one."
+            )
+        plan.data = {
+            "cases": len(records),
+            "fold": self.data.fold,
+            "median_shape": np.median(shapes, axis=0)[order].round().astype(int).tolist(),
+            "median_spacing": np.median(spacings, axis=0)[order].round(4).tolist(),
+            "largest_case_values": int(values.max()),
+            "preprocessed_voxels": int((cropped * growth).sum()),
+        }

@@ -1,0 +1,100 @@
+"""Planning Swin UNETR: the published preprocessing, with the channels and classes of the data."""
+
+import logging
+from typing import Any
+
+from rankwise.config.options import Options
+from rankwise.datalist.data import Inspection
+from rankwise.networks.weights import Weights, swin_arguments
+from rankwise.plan.labels import Labels
+from rankwise.plan.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+class SwinRules:
+    """The planning rules of the Swin UNETR bundles.
+
+    Args:
+        normalization: one rule, for every channel.
+        published: the `channels` and `classes` (names, or `brats`) of weights that come with no plan.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        bundle: str,
+        architecture: str,
+        orientation: str,
+        spacing: list[float] | None,
+        normalization: dict[str, Any],
+        patch_size: list[int],
+        published: dict[str, Any],
+    ) -> None:
+        self.options = options
+        self.bundle = bundle
+        self.architecture = architecture
+        self.orientation = orientation
+        self.spacing = spacing
+        self.normalization = normalization
+        self.patch_size = patch_size
+        self.published = published
+
+    def _plan(self, channels: list[str], labels: Labels | None) -> Plan:
+        network = {"_target_": self.architecture, "in_channels": len(channels)}
+        network |= {"out_channels": labels.outputs} if labels else {}
+        network |= {"feature_size": self.options.feature_size, "legacy_merging": self.options.legacy_merging is True}
+        return Plan(
+            bundle=self.bundle,
+            channels=channels,
+            labels=labels,
+            orientation=self.orientation,
+            spacing=self.spacing,
+            interpolation="linear",
+            normalization=[dict(self.normalization) for _ in channels],
+            patch_size=self.patch_size,
+            global_batch_size=1,
+            network=network,
+        )
+
+    def from_data(self, found: Inspection) -> Plan:
+        plan = self._plan(found.channels, found.labels)
+        if self.normalization["scheme"] == "window" and not self._looks_like_ct(found):
+            # A Hounsfield window would flatten MR, and CT spacing would blur small structures.
+            logger.warning("The data is not CT, so it keeps its spacing and is z-scored. Else pass --modality CT.")
+            plan.normalization = [{"scheme": "zscore"} for _ in found.channels]
+            spacings = zip(*(record.spacing for record in found.records.values()), strict=True)
+            plan.spacing = self.spacing and [sorted(axis)[len(axis) // 2] for axis in spacings]
+        return plan
+
+    @staticmethod
+    def _looks_like_ct(found: Inspection) -> bool:
+        if not found.channels[0].startswith("channel_"):
+            return all(name.lower().startswith("ct") for name in found.channels)
+        return any(record.minimum < 0 for record in found.records.values())  # air is -1000; MR is never negative
+
+    def without_data(self, weights: Weights | None = None) -> Plan:
+        sizes = swin_arguments(weights) if weights else {}
+        channels, classes = self.published["channels"], self.published.get("classes")
+        if sizes.get("in_channels", len(channels)) != len(channels):
+            channels = [f"channel_{index}" for index in range(sizes["in_channels"])]
+        labels = None
+        if classes == "brats":
+            labels = Labels.of_brats("brats2021")
+        elif classes:
+            outputs = sizes.get("out_channels", len(classes))
+            labels = Labels.of_dataset({"labels": classes} if outputs == len(classes) else {}, range(outputs))
+        plan = self._plan(channels, labels)
+        if weights:
+            self.adopt(plan, weights, None)
+            plan.network["feature_size"] = sizes["feature_size"]
+        return plan
+
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None:
+        """Take the width of a run's model, and the patch merging that any weights were trained with."""
+        plan.network["legacy_merging"] = weights.legacy_merging
+        if source and "feature_size" in source.network:
+            own = ("_target_", "in_channels", "out_channels")
+            plan.network |= {name: value for name, value in source.network.items() if name not in own}
+        if self.options.legacy_merging != "auto":
+            plan.network["legacy_merging"] = self.options.legacy_merging

@@ -1,0 +1,193 @@
+"""The life of one command: joining the other ranks, holding `output_dir`, and saying how it ended."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+import torch
+
+from rankwise.config import parser
+from rankwise.config.options import Options
+from rankwise.errors import Stopped, UserError
+from rankwise.files import read_json, remove_partial_files, write_json
+from rankwise.runtime import failure, logs, resources, world
+from rankwise.runtime.clock import Clock
+from rankwise.runtime.lease import Lease
+from rankwise.runtime.seeds import set_seeds
+from rankwise.runtime.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
+
+
+class Job:
+    """What all components of a run share. `task` is train, evaluate or inference."""
+
+    def __init__(self, options: Options, task: str, backend: str = "auto") -> None:
+        self.options = options
+        self.task = task
+        self.backend = backend
+        self.output_dir = Path(options.output_dir)
+        root = Path(options.bundle_root)
+        self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
+        self.hosted = True  # a host application drives the engine, and owns the weights and the epochs
+        self.step = 0
+        self.clock = Clock()
+        self.is_open = False
+        self.reason = "completed"
+        self._reports_status = False
+        self._lease: Lease | None = None
+
+    @cached_property
+    def device(self) -> torch.device:
+        return resources.choose_device(self.options.device)
+
+    def run(self, engine: str, prepare: Callable[[], object] | None = None) -> None:
+        """Run the config's `engine`. It is built only after `prepare`, since its network depends on the plan."""
+        config = parser.current()
+        if config is None:
+            raise UserError("Job.run belongs in a config's `run` section. From Python, call the engine's `run`.")
+        self.hosted = parser.literal_list("train::dataset::data") is not None
+        try:
+            with self.open():
+                if prepare:
+                    prepare()
+                    parser.rebuild(config, stale="active_plan", keep=("options", "job", "data", "planner"))
+                set_seeds(self.options.seed)  # the initial weights
+                config.get_parsed_content(engine).run()
+        except Stopped:
+            raise SystemExit(self._stopped_exit_code()) from None
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Everything that happens inside ends in `status.json`. Opening an open job does nothing."""
+        if self.is_open:
+            yield
+            return
+        self.watchdog = Watchdog(self.options.hang_timeout_seconds, self._fail_now, self._stop_now)
+        with ExitStack() as cleanup:
+            self.is_open = True
+            cleanup.callback(setattr, self, "is_open", False)
+            cleanup.callback(self._release)
+            self.watchdog.start()
+            try:
+                self._start(cleanup)
+                yield
+            except Stopped as stop:
+                logger.info("Stopped%s (%s). Run the same command again to continue.", self._at_step(), stop)
+                self._leave("stopped", str(stop))
+                raise
+            except Exception as error:
+                # The launcher answers a failure with SIGTERM, which must not cut off the message that explains it.
+                self.watchdog.close(restore_signals=world.current().size == 1)
+                self._record_failure(failure.first_cause(failure.describe(error))[0])
+                raise
+            else:
+                self._leave("finished", self.reason)
+            finally:
+                self.watchdog.close(restore_signals=False)
+
+    def _start(self, cleanup: ExitStack) -> None:
+        options = self.options
+        logs.to_console(cleanup)
+        # A queue's clock starts with the process, but a script or host application may be far older than its run.
+        is_command = getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__"
+        self.started = psutil.Process().create_time() if is_command else time.time()
+        if options.max_minutes:
+            self.watchdog.deadline = self.started + 60 * options.max_minutes
+        resources.refuse_unusable_gpus(options.device)
+        automatic = "nccl" if resources.wants_cuda(options.device) else "gloo"
+        me = world.connect(automatic if self.backend == "auto" else self.backend)
+        resources.device_in_use = self.device
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
+        world.sync_ignite()
+        world.from_leader(lambda: self._claim_output_dir(cleanup))
+        self.threads, self.workers = resources.divide_cores(resources.share().cores, self.device, options.num_workers)
+        torch.set_num_threads(self.threads)
+        self.precision = resources.choose_precision(options.precision, self.device)
+        logger.info(
+            "Ranks: %d. Devices: %s. Precision: %s. Per rank: %d threads, %d loader workers.",
+            *(me.size, ", ".join(world.gather(str(self.device))), self.precision, self.threads, self.workers),
+        )
+        if self.precision == "bf16" and not resources.has_native_bf16(self.device):
+            logger.warning("This device only emulates bf16, which is slower than fp32. Use --precision auto.")
+
+    def _claim_output_dir(self, cleanup: ExitStack) -> None:
+        status_path = self.output_dir / "status.json"
+        used = status_path.exists() or any(self.output_dir.glob("checkpoints/*.pt"))
+        if self.task == "train" and self.options.resume == "never" and used:
+            raise UserError(
+                f"output_dir {self.output_dir} already holds a run, and resume is never. "
+                "Choose another output_dir, or pass --resume auto to continue it."
+            )
+        lost = f"Another job took over output_dir {self.output_dir} while this one was suspended."
+        self._lease = Lease(self.output_dir, lambda: failure.die(lost, first=True))
+        try:
+            self._lease.acquire()
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(
+                f"Cannot write to output_dir {self.output_dir}: {error.strerror}. Choose another."
+            ) from None
+        remove_partial_files(self.output_dir)
+        logs.to_file(self.output_dir / f"{self.task}.log", cleanup)
+        previous = {}
+        with suppress(UserError):
+            previous = read_json(status_path)
+        # A training run's status stands until training really goes on, whatever else is tried in its folder.
+        if previous.get("task") != "train" or (self.task == "train" and previous.get("state") != "finished"):
+            self.step = previous.get("step", 0)
+            self.report_running()
+
+    def report_running(self) -> None:
+        self._reports_status = world.current().is_leader
+        self._write_status("running", None)
+
+    def _write_status(self, state: str, reason: str | None) -> None:
+        if self._reports_status:
+            status = {"state": state, "step": self.step, "reason": reason, "task": self.task}
+            write_json(self.output_dir / "status.json", status)
+
+    def _at_step(self) -> str:
+        return f" after step {self.step}" if self.task == "train" else ""
+
+    def _leave(self, state: str, reason: str) -> None:
+        self._write_status(state, reason)
+        self.watchdog.close(restore_signals=False)
+        self._release()
+        world.disconnect()
+        self.watchdog.close(restore_signals=state == "finished")  # a second signal must not spoil a stop's exit code
+
+    def _release(self) -> None:
+        if self._lease:
+            self._lease.release()
+
+    def _record_failure(self, message: str) -> None:
+        with suppress(OSError):  # the cause may be a full disk
+            if self._reports_status:
+                with open(self.output_dir / f"{self.task}.log", "a", errors="backslashreplace") as log:
+                    print(time.strftime("%Y-%m-%d %H:%M:%S"), "ERROR", message, file=log)
+            self._write_status("failed", message)
+
+    def _fail_now(self, message: str, first: bool) -> None:
+        self._record_failure(message)
+        self._release()
+        failure.die(message, first=first)
+
+    def _stop_now(self, reason: str) -> None:
+        self._write_status("stopped", reason)
+        self._release()
+        os._exit(self._stopped_exit_code())
+
+    @staticmethod
+    def _stopped_exit_code() -> int:
+        """torchrun and spawn take any other status for a failure, and torchrun would restart the job."""
+        return 0 if world.current().launcher in ("torchrun", "spawn") else EXIT_STOPPED

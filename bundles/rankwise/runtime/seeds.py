@@ -1,0 +1,19 @@
+"""Seeds that depend on what is being drawn, never on who draws it."""
+
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def set_seeds(seed: int) -> None:
+    """Seed the global generators. MONAI's `set_determinism` would also turn cuDNN's autotuner off."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

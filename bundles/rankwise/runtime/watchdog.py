@@ -1,0 +1,126 @@
+"""A thread that notices signals, a dead launcher, a failed rank and a hang, even while the main thread is blocked."""
+
+import faulthandler
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rankwise.runtime import failure, pulse, world
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+POLL_SECONDS = 0.25
+# How long an orphaned rank may take to save. torchrun gives its ranks 30 seconds.
+ORPHAN_SECONDS = 20.0
+# How long a stop waits for a safe point while there is nothing to save, as in the middle of a huge case.
+UNSAVED_STOP_SECONDS = 15.0
+
+
+class Watchdog:
+    """`fail` and `stop_now` end the process; they are called from the watchdog's thread."""
+
+    def __init__(
+        self, hang_timeout_seconds: float, fail: Callable[[str, bool], None], stop_now: Callable[[str], None]
+    ) -> None:
+        self.hang_timeout_seconds = hang_timeout_seconds
+        self.fail = fail
+        self.stop_now = stop_now
+        self.has_unsaved_work = False
+        self.deadline = math.inf  # in `time.time()`
+        self.closed = threading.Event()
+        self.thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self.previous_handlers: dict[signal.Signals, Any] = {}
+        self.since: dict[str, float] = {}
+        self.seen_beats = self.seen_progress = -1
+
+    def start(self) -> None:
+        pulse.request_stop(None)
+        self.launcher = world.launcher_pid()
+        self.signals, self.wakeup = socket.socketpair()
+        if threading.current_thread() is threading.main_thread():
+            self.wakeup.setblocking(False)
+            self.previous_wakeup = signal.set_wakeup_fd(self.wakeup.fileno(), warn_on_full_buffer=False)
+            for number in STOP_SIGNALS:
+                self.previous_handlers[number] = signal.signal(number, lambda n, _: self._on_signal(n))
+        self.thread.start()
+
+    def close(self, restore_signals: bool = True) -> None:
+        if not self.closed.is_set():
+            self.closed.set()
+            self.wakeup.send(b"\0")
+            self.thread.join()
+            if self.previous_handlers:
+                signal.set_wakeup_fd(self.previous_wakeup)
+            self.signals.close()
+            self.wakeup.close()
+        while restore_signals and self.previous_handlers:
+            signal.signal(*self.previous_handlers.popitem())
+
+    @staticmethod
+    def _on_signal(number: int) -> None:
+        if number in STOP_SIGNALS:
+            pulse.request_stop(signal.Signals(number).name)
+
+    def _watch(self) -> None:
+        while not self.closed.is_set():
+            if select.select([self.signals], [], [], POLL_SECONDS)[0]:
+                for number in self.signals.recv(64):
+                    self._on_signal(number)
+            if time.time() > self.deadline:
+                pulse.request_stop("max_minutes")
+            orphaned = self.launcher is not None and os.getppid() != self.launcher
+            if orphaned:
+                pulse.request_stop("the launcher died")
+            progress = self._talk_to_other_ranks()
+            stuck, self.seen_progress = progress == self.seen_progress, progress
+            if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if world.board() else 1.0):
+                self.fail("The launcher died. Run the same command again to continue.", True)
+            if self._lasted("stopping", bool(pulse.stop_reason) and not self.has_unsaved_work, UNSAVED_STOP_SECONDS):
+                self.stop_now(str(pulse.stop_reason))
+            if self._lasted("stuck", stuck, self.hang_timeout_seconds):
+                self._report_hang()
+
+    def _lasted(self, name: str, holds: bool, seconds: float) -> bool:
+        if not holds:
+            self.since.pop(name, None)
+        return holds and time.monotonic() - self.since.setdefault(name, time.monotonic()) > seconds
+
+    def _talk_to_other_ranks(self) -> int:
+        """Pass on a stop, follow a failure, and return a number that changes while any rank makes progress."""
+        beats, board = pulse.beats, world.board()
+        if board is None:
+            return beats
+        if cause := failure.posted_cause():
+            self.fail(cause, False)
+        try:
+            if pulse.stop_reason:
+                board.set("stop", pulse.stop_reason)
+            elif board.check(["stop"]):
+                pulse.request_stop(board.get("stop").decode())
+            moved, self.seen_beats = beats != self.seen_beats, beats
+            return int(board.add("progress", int(moved)))
+        except RuntimeError:
+            # The board lives in the launcher or on rank 0. While the ranks still hear each other, they can save.
+            pulse.request_stop("the launcher or rank 0 died")
+            self.launcher = -1
+            return beats
+
+    def _report_hang(self) -> None:
+        rank = world.current().rank
+        time.sleep(0.05 * min(rank, 20))  # keep the ranks' stacks apart on a shared terminal
+        with suppress(OSError, ValueError):
+            print(f"\nStacks of rank {rank}:", file=sys.__stderr__, flush=True)
+            faulthandler.dump_traceback(2, all_threads=True)
+        time.sleep(failure.HEAD_START_SECONDS)
+        self.fail(
+            f"No rank made progress for {self.hang_timeout_seconds:g} seconds; each rank's stack is above. "
+            "If one step or one case really takes that long, raise hang_timeout_seconds.",
+            rank == 0,
+        )

@@ -1,0 +1,124 @@
+"""The per-patch stage: from a mapped case to one training patch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable, Transform
+from scipy.spatial.transform import Rotation
+from torch.nn import functional as F
+
+from rankwise.cache.store import prefetch
+
+
+def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int]) -> torch.Tensor:
+    """Copy a box out of a (C, x, y, z) array, reading nothing else. What lies outside the array is 0."""
+    source = [slice(max(a, 0), max(min(a + n, end), 0)) for a, n, end in zip(start, size, array.shape[1:], strict=True)]
+    part = array[(slice(None), *source)]
+    result = (np.empty if part.shape[1:] == tuple(size) else np.zeros)((len(array), *size), array.dtype)
+    if part.size:
+        prefetch(array, source)
+        result[(slice(None), *(slice(s.start - a, s.stop - a) for s, a in zip(source, start, strict=True)))] = part
+    return torch.from_numpy(result)
+
+
+class RandPatchd(Randomizable, Transform):
+    """Crops, rotates, scales and mirrors, with one read of the case and at most one resampling.
+
+    Args:
+        foreground_share: the last part of the global batch, whose patches are centred on a random class's voxel as
+            far as the case's edges allow.
+        thick_axis: rotate and scale only in the plane across this axis, and then by any angle.
+    """
+
+    def __init__(
+        self,
+        patch_size: Sequence[int],
+        foreground_share: float = 0.0,
+        rotation_prob: float = 0.0,
+        rotation_degrees: float = 30.0,
+        scale_prob: float = 0.0,
+        scale_range: Sequence[float] = (0.7, 1.4),
+        thick_axis: int | None = None,
+        mirror_axes: Sequence[int] = (),
+        mirror_prob: float = 0.5,
+    ) -> None:
+        self.size = np.array(patch_size)
+        self.foreground_share = foreground_share
+        self.rotation_prob = rotation_prob
+        self.rotation_degrees = rotation_degrees
+        self.scale_prob = scale_prob
+        self.scale_range = scale_range
+        self.thick_axis = thick_axis
+        self.mirror_axes = mirror_axes
+        self.mirror_prob = mirror_prob
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        start, matrix = self._start(data), self._matrix()
+        arrays = {key: data[key] for key in ("image", "label") if key in data}
+        if matrix is None:
+            patches = {key: cut(array, start.tolist(), self.size.tolist()) for key, array in arrays.items()}
+        else:
+            patches = self._warp(arrays, start + (self.size - 1) / 2, matrix)
+        if flips := [axis + 1 for axis in self.mirror_axes if self.R.random() < self.mirror_prob]:
+            patches = {key: patch.flip(flips) for key, patch in patches.items()}
+        return {"name": data.get("name"), **patches}
+
+    def _start(self, data: Mapping[str, Any]) -> np.ndarray:
+        slack = np.array(data["image"].shape[1:]) - self.size
+        low, high = np.minimum(slack, 0), np.maximum(slack, 0)
+        forced = data.get("slot", 0) >= round(data.get("global_batch_size", 1) * (1 - self.foreground_share))
+        if not (forced and data.get("foreground")):
+            return np.asarray(self.R.randint(low, high + 1))
+        voxels = data["foreground"][self.R.randint(len(data["foreground"]))]
+        centre = np.unravel_index(voxels[self.R.randint(len(voxels))], data["image"].shape[1:])
+        return np.asarray(np.clip(np.array(centre) - self.size // 2, low, high))
+
+    def _matrix(self) -> np.ndarray | None:
+        rotate, scale = self.R.random() < self.rotation_prob, self.R.random() < self.scale_prob
+        if not (rotate or scale):
+            return None
+        in_plane = np.arange(3) != self.thick_axis
+        limits = np.full(3, self.rotation_degrees) if in_plane.all() else 180.0 * ~in_plane
+        angles = self.R.uniform(-1, 1, 3) * limits * rotate
+        factor = self.R.uniform(*self.scale_range) if scale else 1.0
+        return np.asarray(Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(in_plane, factor, 1))
+
+    def _warp(
+        self, arrays: Mapping[str, np.ndarray], centre: np.ndarray, matrix: np.ndarray
+    ) -> dict[str, torch.Tensor]:
+        reach = np.abs(matrix) @ ((self.size - 1) / 2)
+        start = np.maximum(np.floor(centre - reach), 0).astype(int)
+        extent = np.minimum(np.ceil(centre + reach) + 1, arrays["image"].shape[1:]).astype(int) - start
+        # grid_sample wants (z, y, x), from -1 to 1 across the box.
+        steps = torch.tensor((2 * matrix / extent[:, None])[::-1].T.copy(), dtype=torch.float32)
+        origin = torch.tensor(((2 * (centre - start) + 1) / extent - 1)[::-1].copy(), dtype=torch.float32)
+        x, y, z = ((torch.arange(n) - (n - 1) / 2)[:, None] * step for n, step in zip(self.size, steps, strict=True))
+        grid = ((origin + x)[:, None] + y[None])[:, :, None] + z
+        patches = {}
+        for key, array in arrays.items():
+            box = cut(array, start.tolist(), extent.tolist())
+            mode = "nearest" if key == "label" else "bilinear"
+            # As a batch of slabs, because grid_sample gives each member of a batch to one thread.
+            slabs = math.gcd(int(self.size[0]), torch.get_num_threads())
+            source = box.float()[None].expand(slabs, -1, -1, -1, -1)
+            warped = F.grid_sample(source, grid.unflatten(0, (slabs, -1)), mode, align_corners=False)
+            patches[key] = warped.transpose(0, 1).flatten(1, 2).to(box.dtype if key == "label" else torch.float32)
+        return patches
+
+
+class RandQuarterTurnd(Randomizable, Transform):
+    """Turns image and label by a multiple of 90 degrees in the plane of `axes`; by 180 if its two sides differ."""
+
+    def __init__(self, prob: float, axes: Sequence[int] = (0, 1)) -> None:
+        self.prob = prob
+        self.dims = [axis + 1 for axis in axes]
+
+    def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.R.random() >= self.prob:
+            return data
+        is_square = len({data["image"].shape[dim] for dim in self.dims}) == 1
+        turns = int(self.R.randint(1, 4)) if is_square else 2
+        return {**data, **{key: data[key].rot90(turns, self.dims) for key in ("image", "label") if key in data}}

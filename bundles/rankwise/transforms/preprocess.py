@@ -1,0 +1,205 @@
+"""The cached stage. An item's `image` and `label` are NumPy arrays, and its `geometry` records the way back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Transform
+from scipy import ndimage
+
+from rankwise.datalist import images
+from rankwise.errors import UserError
+from rankwise.limits import MOST_VALUES
+from rankwise.plan.labels import Labels
+from rankwise.transforms import resample
+
+Item = dict[str, Any]
+STORED_POSITIONS = 10_000
+# The largest rounding error that half precision may cause, as a share of the channel's deviation.
+HALF_TOLERANCE = 0.02
+
+
+def read_label_indices(path: str, labels: Labels, image: images.Volume, image_path: object) -> np.ndarray:
+    """A label file as (1, x, y, z) indices, in the axis order of `image`."""
+    label = images.read_label(path)
+    if message := labels.unknown(images.label_values(label.array), path):
+        raise UserError(message)
+    return labels.to_indices(images.on_grid_of(image, label, (image_path, path)))
+
+
+class LoadCased(Transform):
+    """Reads a case's files and turns them to `orientation`, without interpolating."""
+
+    def __init__(self, channels: int, labels: Labels | None = None, orientation: str = "RAS") -> None:
+        self.channels = channels
+        self.labels = labels
+        self.orientation = orientation
+
+    def __call__(self, data: Mapping[str, Any]) -> Item:
+        stored, _ = images.read_image(data["image"], data.get("channels"))
+        if len(stored.array) != self.channels:
+            raise UserError(
+                f"{data['image']} has {len(stored.array)} channels, but the model takes {self.channels}. "
+                "Give it the channels of the training data."
+            )
+        image = stored.oriented(self.orientation)
+        geometry = {
+            "affine": stored.affine.tolist(),
+            "stored_shape": list(stored.shape),
+            "orientation": self.orientation,
+            "shape": list(image.shape),
+            "spacing": image.spacing,
+            "box": [[0, size] for size in image.shape],
+            "thick_axis": None,
+        }
+        item = {**data, "image": image.array, "geometry": geometry}
+        item.pop("label", None)
+        if self.labels and data.get("label"):
+            indices = read_label_indices(data["label"], self.labels, stored, data["image"])
+            item["label"] = images.Volume(indices, stored.affine).oriented(self.orientation).array
+        return item
+
+
+class CropToNonzerod(Transform):
+    """Crops to the box of voxels that are non-zero in any channel."""
+
+    def __call__(self, data: Mapping[str, Any]) -> Item:
+        box = images.nonzero_box(data["image"])
+        window = (slice(None), *(slice(*side) for side in box))
+        cropped = {key: _compact_copy(data[key][window]) for key in ("image", "label") if key in data}
+        return {**data, **cropped, "geometry": {**data["geometry"], "box": box}}
+
+
+def _compact_copy(array: np.ndarray) -> np.ndarray:
+    """`ascontiguousarray`, in slabs that fit the processor's cache: reversing all axes at once is far slower."""
+    result = np.empty(array.shape, array.dtype)
+    for y in range(0, array.shape[2], 4):
+        result[:, :, y : y + 4] = array[:, :, y : y + 4]
+    return result
+
+
+def _standardise(channel: np.ndarray, mask: np.ndarray | None = None) -> None:
+    values = channel if mask is None else channel[mask]
+    if values.size:
+        mean = np.float32(values.mean(dtype=np.float64))
+        deviation = math.sqrt(np.square(values - mean).mean(dtype=np.float64))
+        channel -= mean
+        channel /= max(deviation, 1e-8)
+    if mask is not None:
+        channel *= mask
+
+
+def _fill_holes(mask: np.ndarray) -> np.ndarray:
+    """`binary_fill_holes` by labelling, which takes one pass instead of one for each voxel of depth."""
+    parts, _ = ndimage.label(np.pad(~mask, 1, constant_values=True))
+    return np.asarray(parts[1:-1, 1:-1, 1:-1] != parts[0, 0, 0])
+
+
+class Normalized(Transform):
+    """Applies one rule to each channel, in place.
+
+    | scheme | what it does |
+    | --- | --- |
+    | zscore | standardises the channel |
+    | masked_zscore | the same inside the body (non-zero in any channel, holes filled), and 0 outside |
+    | nonzero_zscore | the same over the channel's own non-zero voxels |
+    | ct | clips to `low` and `high`, and standardises by `mean` and `std` |
+    | window | maps `low` to 0 and `high` to 1, and clips |
+    | rescale, rgb, none | maps the channel's range to 0..1; divides by 255; nothing |
+    """
+
+    def __init__(self, rules: Sequence[Mapping[str, Any]]) -> None:
+        self.rules = rules
+
+    def __call__(self, data: Mapping[str, Any]) -> Item:
+        image = data["image"]
+        masked = any(rule["scheme"] == "masked_zscore" for rule in self.rules)
+        body = _fill_holes((image != 0).any(axis=0)) if masked else None
+        for channel, rule in zip(image, self.rules, strict=True):
+            scheme = rule["scheme"]
+            if scheme.endswith("zscore"):
+                _standardise(
+                    channel, channel != 0 if scheme == "nonzero_zscore" else body if scheme != "zscore" else None
+                )
+            elif scheme in ("ct", "window", "rescale"):
+                low, high = (channel.min(), channel.max()) if scheme == "rescale" else (rule["low"], rule["high"])
+                channel.clip(low, high, out=channel)
+                channel -= rule["mean"] if scheme == "ct" else low
+                channel /= rule["std"] if scheme == "ct" else max(high - low, 1e-8)
+            elif scheme == "rgb":
+                channel /= 255
+        return dict(data)
+
+
+class Resampled(Transform):
+    """Resamples to `spacing`; None keeps the case's own. `masked_channels` stay 0 outside the body."""
+
+    def __init__(
+        self, spacing: Sequence[float] | None, interpolation: str = "cubic", masked_channels: Sequence[int] = ()
+    ) -> None:
+        self.spacing = spacing
+        self.order = {"linear": resample.LINEAR, "cubic": resample.CUBIC}[interpolation]
+        self.masked_channels = masked_channels
+
+    def __call__(self, data: Mapping[str, Any]) -> Item:
+        image, source = data["image"], data["geometry"]["spacing"]
+        target = self.spacing or source
+        shape = [
+            max(1, round(size * old / new)) for size, old, new in zip(image.shape[1:], source, target, strict=True)
+        ]
+        if tuple(shape) == image.shape[1:]:
+            return dict(data)
+        if len(image) * math.prod(shape) > MOST_VALUES:
+            raise UserError(
+                f"{data.get('name', 'An image')} would have the shape {shape} at the spacing {target}; the limit is "
+                f"{MOST_VALUES:,} values. Check its spacing, {source}."
+            )
+        thick = resample.thick_axis(source, target)
+        resized = np.empty((len(image), *shape), np.float32)
+        for index, channel in enumerate(np.ascontiguousarray(image)):
+            resized[index] = resample.resize(channel, shape, resample.orders(self.order, thick))
+            if index in self.masked_channels:
+                resized[index] *= resample.resize(channel != 0, shape, [resample.NEAREST] * 3)
+        item = {**data, "image": resized, "geometry": {**data["geometry"], "thick_axis": thick}}
+        if "label" in data:
+            label = np.ascontiguousarray(data["label"][0])
+            item["label"] = resample.resize_label(label, shape, resample.orders(resample.LINEAR, thick))[None]
+        return item
+
+
+class Compactd(Transform):
+    """Halves the image's precision where that loses nothing that matters, and samples each class's voxels."""
+
+    def __init__(self, labels: Labels | None = None) -> None:
+        self.classes = labels.class_indices if labels else []
+
+    def __call__(self, data: Mapping[str, Any]) -> Item:
+        image = torch.as_tensor(np.ascontiguousarray(data["image"]), dtype=torch.float32)
+        item = {**data, "image": (image.half() if all(map(_survives_halving, image)) else image).numpy()}
+        if "label" in data:
+            item["label"] = label = np.ascontiguousarray(data["label"], np.uint8)
+            boxes = dict(enumerate(ndimage.find_objects(label[0]), start=1))
+            present = ([index for index in members if boxes.get(index)] for members in self.classes)
+            item["foreground"] = [_positions(label[0], members, boxes) for members in present if members]
+        return item
+
+
+def _survives_halving(channel: torch.Tensor) -> bool:
+    low, high = channel.aminmax()
+    largest = max(-float(low), float(high))
+    sample = channel.flatten()[:: 1 + channel.numel() // 100_000].numpy()
+    return largest < 6e4 and max(largest * 2**-11, 2**-25) <= HALF_TOLERANCE * float(sample.std(dtype=np.float64))
+
+
+def _positions(label: np.ndarray, members: Sequence[int], boxes: Mapping[int, Any]) -> np.ndarray:
+    """Flat indices of some of a class's voxels: all of a small class, 1% of a large one."""
+    box = [slice(min(boxes[m][a].start for m in members), max(boxes[m][a].stop for m in members)) for a in range(3)]
+    part = label[tuple(box)]
+    found = np.flatnonzero(np.logical_or.reduce([part == member for member in members]))
+    count = max(STORED_POSITIONS, len(found) // 100)
+    if len(found) > count:
+        found = found[np.random.default_rng(0).integers(len(found), size=count)]
+    places = [index + side.start for index, side in zip(np.unravel_index(found, part.shape), box, strict=True)]
+    return np.asarray(np.ravel_multi_index(places, label.shape), np.uint32)

@@ -1,0 +1,87 @@
+"""From logits on the network's grid to labels on the input's own."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.transforms import Transform
+from scipy import ndimage
+
+from rankwise.datalist.images import to_stored_order
+from rankwise.engine.inferer import Logits, WholeLogits
+from rankwise.errors import UserError
+from rankwise.plan.labels import Labels
+from rankwise.transforms import resample
+
+SLAB_VALUES = 2**25
+FOREGROUND = "foreground"
+
+
+class Restored(Transform):
+    """Resamples `pred` to the case's grid, decides, and undoes the crop and the turn. The result has label values.
+
+    `pred` is a (C, x, y, z) tensor or `Logits`. It is read in slabs, so memory does not grow with voxels times classes.
+    """
+
+    def __init__(self, labels: Labels) -> None:
+        self.labels = labels
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        logits, geometry = data["pred"], data["geometry"]
+        if not isinstance(logits, Logits):
+            logits = WholeLogits(torch.as_tensor(logits).as_subclass(torch.Tensor))
+        result = np.zeros(geometry["shape"], np.uint8)
+        inside = result[tuple(slice(*side) for side in geometry["box"])]
+        try:
+            self._fill(inside, logits, resample.orders(resample.LINEAR, geometry["thick_axis"]))
+        except torch.OutOfMemoryError:
+            self._fill(inside, logits.on_host(), resample.orders(resample.LINEAR, geometry["thick_axis"]))
+        stored = to_stored_order(result, geometry["orientation"], np.array(geometry["affine"]))
+        return {**data, "pred": self.labels.to_values(stored)}
+
+    def _fill(self, target: np.ndarray, logits: Logits, orders: Sequence[int]) -> None:
+        where = [resample.positions(old, new) for old, new in zip(logits.shape, target.shape, strict=True)]
+        parts = [_split(size, count) for size, count in zip(target.shape[1:], logits.columns(), strict=True)]
+        for ys, zs in itertools.product(*parts):
+            y, z = resample.support(where[1][ys], logits.shape[1]), resample.support(where[2][zs], logits.shape[2])
+            area = max(target[0, ys, zs].size, (y[1] - y[0]) * (z[1] - z[0]))
+            rows = min(SLAB_VALUES // (area * logits.channels), (logits.most_rows - 2) * len(target) // logits.shape[0])
+            read = logits.column(y, z)
+            for xs in _split(len(target), math.ceil(len(target) / max(rows, 1))):
+                x = resample.support(where[0][xs], logits.shape[0])
+                local = [where[0][xs] - x[0], where[1][ys] - y[0], where[2][zs] - z[0]]
+                target[xs, ys, zs] = self.labels.decide(resample.at(read(*x), local, orders)).cpu().numpy()
+
+
+def _split(size: int, count: int) -> list[slice]:
+    edges = sorted({size * index // count for index in range(count + 1)})
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def keep_largest_component(prediction: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    """Turn all but the largest connected part of the voxels that hold `values` into background."""
+    parts, count = ndimage.label(np.isin(prediction, values), np.ones((3, 3, 3)))
+    if count < 2:
+        return prediction
+    largest = np.bincount(parts[parts > 0]).argmax()
+    return np.where((parts > 0) & (parts != largest), 0, prediction).astype(prediction.dtype)
+
+
+class KeepLargestComponentd(Transform):
+    """nnU-Net's post-processing, for each of `classes` in turn. `foreground` stands for all classes together."""
+
+    def __init__(self, labels: Labels, classes: Sequence[str] | str | None = None) -> None:
+        known = {FOREGROUND: labels.values[1:], **labels.classes}
+        names = [classes] if isinstance(classes, str) else classes or ()
+        if unknown := [name for name in names if name not in known]:
+            raise UserError(f"largest_component names {unknown}, but the classes are {list(known)}. Choose among them.")
+        self.groups = [known[name] for name in names]
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        prediction = data["pred"]
+        for values in self.groups:
+            prediction = keep_largest_component(prediction, values)
+        return {**data, "pred": prediction}

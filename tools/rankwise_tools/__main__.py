@@ -1,0 +1,3 @@
+from rankwise_tools.cli import main
+
+main()

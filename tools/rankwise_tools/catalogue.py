@@ -1,0 +1,66 @@
+"""Finding the bundles, in a checkout or in an installed wheel."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import rankwise
+from rankwise.errors import UserError
+from rankwise_tools.arguments import switch
+
+TASKS = {"train": ["train.json"], "evaluate": ["train.json", "evaluate.json"], "inference": ["inference.json"]}
+
+
+def shipped() -> dict[str, Path]:
+    installed = Path(__file__).parent / "bundles"
+    folder = installed if installed.is_dir() else Path(rankwise.__file__).parent.parent
+    return {path.parent.parent.name: path.parent.parent for path in sorted(folder.glob("*/configs/train.json"))}
+
+
+def find(bundle: str) -> Path:
+    """A bundle's folder, from its name or its path."""
+    if Path(bundle, "configs").is_dir():
+        return Path(bundle).absolute()
+    if bundle not in shipped():
+        raise UserError(f"There is no bundle {bundle!r}. Give a bundle's folder, or one of {', '.join(shipped())}.")
+    return shipped()[bundle]
+
+
+def config_files(
+    bundle: str, task: str = "train", quick: Any = False, overlay: Any = None, ranks: int = 1
+) -> list[str]:
+    """The files of a task, in order. `overlay` is a user's own file, or several with commas between them."""
+    if task not in TASKS:
+        raise UserError(f"--task cannot be {task!r}. Set it to {' or '.join(TASKS)}.")
+    folder = find(bundle) / "configs"
+    files = [folder / name for name in TASKS[task]]
+    if ranks > 1 and (spread := folder / f"multi_gpu_{task}.json").is_file():
+        files.append(spread)
+    if switch("quick", quick) and task != "inference":
+        files.append(folder / "quick.json")
+    if overlay:
+        files += [Path(part).absolute() for part in ([overlay] if Path(overlay).is_file() else overlay.split(","))]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"The config {file} does not exist. Check the bundle, --task and --overlay.")
+    return [str(file) for file in files]
+
+
+def list_bundles() -> None:
+    """List the bundles that come with rankwise."""
+    for name, folder in shipped().items():
+        metadata = json.loads((folder / "configs" / "metadata.json").read_text("utf-8"))
+        print(f"{name:<22}{metadata['description']}\n{'':<22}{folder}")
+
+
+def copy(bundle: str, dir: str) -> None:
+    """Copy a bundle to the folder DIR, which must be new or empty."""
+    target = Path(dir)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(
+            f"{target} exists and is not an empty folder. Choose another, such as {target / Path(bundle).name}."
+        )
+    ignore = shutil.ignore_patterns("__pycache__", "eval")
+    shutil.copytree(find(bundle), target, ignore=ignore, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    print(f"Copied {bundle} to {target}.")

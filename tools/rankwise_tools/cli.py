@@ -1,0 +1,58 @@
+"""The `rankwise` command. A subcommand's module is imported only when it is called, so that help is instant."""
+
+import importlib
+import sys
+
+import fire
+
+from rankwise.errors import UserError
+
+# name: (module and function, arguments, what it does)
+COMMANDS = {
+    "demo": ("demo.demo", "", "Train, evaluate and predict on generated phantoms."),
+    "list": ("catalogue.list_bundles", "", "List the bundles."),
+    "copy": ("catalogue.copy", "BUNDLE DIR", "Copy a bundle, to edit it."),
+    "check": ("check.check", "DATA", "List a dataset's problems, and show its plan."),
+    "cache": ("cache.cache", "[list|build|prune]", "Look at, fill or prune the cache."),
+    "launch": ("launch.launch", "BUNDLE", "Run a bundle on several ranks of this machine."),
+}
+
+
+def usage() -> str:
+    lines = [f"  {f'{name} {arguments}':<28}{summary}" for name, (_, arguments, summary) in COMMANDS.items()]
+    return "\n".join(["Usage: rankwise COMMAND ...", "", *lines, "", "`rankwise COMMAND --help` says more."])
+
+
+def as_text(words: list[str]) -> list[str]:
+    """Quote every value, because fire would read 2024.10 as a number and cut a#b short. Commands get strings."""
+
+    def quote(word: str) -> str:
+        flag, equals, value = word.partition("=")
+        if word.startswith("--") or word == "-h":
+            return f"{flag}={value!r}" if equals else word
+        return repr(word)
+
+    return [quote(word) for word in words]
+
+
+def main() -> None:
+    name, *words = sys.argv[1:] or ["--help"]
+    if name in ("--help", "-h", "help"):
+        print(usage())
+        return
+    if name not in COMMANDS:
+        sys.exit(f"rankwise: error: there is no command {name!r}.\n\n{usage()}")
+    module, function = COMMANDS[name][0].rsplit(".", 1)
+    command = getattr(importlib.import_module(f"rankwise_tools.{module}"), function)
+    wants_help = "--help" in words or "-h" in words
+    try:
+        fire.Fire({name: command}, [name, *(["--", "--help"] if wants_help else as_text(words))], "rankwise")
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, UserError):  # MONAI wraps what a component raises
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        sys.exit(f"rankwise: error: {cause}")
+    except KeyboardInterrupt:
+        sys.exit(130)
