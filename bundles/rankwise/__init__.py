@@ -38,6 +38,8 @@ _EXPORTS = {
     "handlers.schedule": "Schedule Validator Stopper",
     "handlers.progress": "MetricsWriter ProgressLogger",
     "handlers.diagnosis": "Diagnosis Profiler",
+    "handlers.report": "Reporter",
+    "handlers.tracking": "Tracker",
     "handlers.cases": "Scorer PredictionWriter",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

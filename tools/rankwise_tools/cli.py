@@ -15,6 +15,13 @@ COMMANDS = {
     "check": ("check.check", "DATA", "List a dataset's problems, and show its plan."),
     "cache": ("cache.cache", "[list|build|prune]", "Look at, fill or prune the cache."),
     "launch": ("launch.launch", "BUNDLE", "Run a bundle on several ranks of this machine."),
+    "folds": ("folds.folds", "BUNDLE", "Cross-validate, or run a list of experiments, on the devices at hand."),
+    "scale": ("scale.scale", "BUNDLE", "Measure which use of this machine finishes sooner."),
+    "score": ("score.score", "PREDICTIONS LABELS", "Score a folder of masks against another."),
+    "report": ("report.report", "RUN...", "Write a run's report, or compare several runs."),
+    "pack": ("pack.pack", "RUN --output FILE.zip", "Make a self-contained bundle of a trained model."),
+    "verify": ("verify.verify", "BUNDLE_OR_ZIP", "Check a bundle as the model zoo does."),
+    "export": ("export.export", "RUN", "Write TorchScript and ONNX."),
 }
 
 

@@ -1,0 +1,3 @@
+class Tracker:
+    def attach(self, trainer: object) -> None:
+        pass
