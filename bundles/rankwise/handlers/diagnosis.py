@@ -2,6 +2,7 @@
 
 import logging
 import time
+import warnings
 from typing import Any
 
 import torch
@@ -10,67 +11,79 @@ from ignite.engine import Events
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.files import write_json
 from rankwise.outputs.diagnosis import PARTS, STEP_PARTS, Circumstances, diagnose
-from rankwise.runtime import resources, world
-from rankwise.runtime.clock import seconds_without_a_core
+from rankwise.outputs.run import WARM_UP_STEPS
+from rankwise.runtime import cores, resources, world
 from rankwise.sampling.order import slots_of
 
 logger = logging.getLogger(__name__)
 
-# The first steps pay for compiling, autotuning and filling the loader's queue.
-WARM_UP_STEPS = 3
 # Our own CUDA context and NCCL's buffers are not in torch's books either.
 FOREIGN_DEVICE_BYTES = 3 * 2**30
 
 
+def _steps_left(trainer: Trainer) -> int:
+    return int(trainer.state.max_epochs * trainer.state.epoch_length - trainer.state.iteration)
+
+
 class Diagnosis:
-    """Gathers all ranks' times, names the limit after `early_steps` and at the end, and writes `diagnosis.json`."""
+    """Gathers all ranks' times, names the limit after `early_steps` and at the end, and writes `diagnosis.json`.
+
+    The verdict rests on stretches of steps alone: what happens between epochs falls unevenly on the ranks.
+    """
 
     def __init__(self, early_steps: int = 30) -> None:
         self.early_steps = early_steps
 
     def attach(self, trainer: Trainer) -> None:
         trainer.add_event_handler(TrainingEvents.READY, self._begin)
-        trainer.add_event_handler(Events.EPOCH_STARTED, self._skip_wait)
+        trainer.add_event_handler(Events.EPOCH_STARTED, self._open_stretch)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._report(trainer, aloud=False))
         trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self._report(trainer, aloud=True))
 
     def _begin(self, trainer: Trainer) -> None:
         self.start_up_seconds = time.time() - trainer.job.started
+        self.at_start = trainer.job.clock.read()  # a host application runs one trainer many times
         self.steps = 0
-        self._start_counting(trainer)
+        self.in_steps = dict.fromkeys((*STEP_PARTS, "without_a_core"), 0.0)
+        self.stretch: tuple[dict[str, float], cores.Threads] | None = None
 
-    def _start_counting(self, trainer: Trainer) -> None:
-        self.before, self.without_a_core = trainer.job.clock.read(), 0.0
-        self._skip_wait()
+    def _open_stretch(self, trainer: Trainer) -> None:
+        if trainer.state.iteration < trainer.state.epoch * trainer.state.epoch_length:
+            self.stretch = trainer.job.clock.read(), cores.read_threads()
 
-    def _skip_wait(self) -> None:
-        """Waiting for a core counts during steps only."""
-        self.waited = seconds_without_a_core()
+    def _close_stretch(self, trainer: Trainer) -> None:
+        if self.stretch:
+            (before, threads), now, self.stretch = self.stretch, trainer.job.clock.read(), None
+            for part in STEP_PARTS:
+                self.in_steps[part] += now.get(part, 0.0) - before.get(part, 0.0)
+            self.in_steps["without_a_core"] += cores.seconds_without_a_core(threads, cores.read_threads())
 
     def _after_step(self, trainer: Trainer) -> None:
         self.steps += 1
-        waited = seconds_without_a_core()
-        self.without_a_core += waited - self.waited
-        self.waited = waited
-        state = trainer.state
-        if self.steps == WARM_UP_STEPS and state.iteration + WARM_UP_STEPS <= state.max_epochs * state.epoch_length:
-            self._start_counting(trainer)
-        if self.steps == self.early_steps:
+        if self.steps == WARM_UP_STEPS and _steps_left(trainer) >= WARM_UP_STEPS:
+            self.in_steps, self.stretch = dict.fromkeys(self.in_steps, 0.0), None
+        if trainer.state.iteration % trainer.state.epoch_length == 0:
+            self._close_stretch(trainer)
+        if self.steps == self.early_steps and _steps_left(trainer):
             self._report(trainer, aloud=True)
+        if self.stretch is None:
+            self._open_stretch(trainer)
 
     def _report(self, trainer: Trainer, aloud: bool) -> None:
-        job, loader, seconds = trainer.job, trainer.loader, trainer.job.clock.read()
-        steady = {part: seconds.get(part, 0.0) - self.before.get(part, 0.0) for part in STEP_PARTS}
+        self._close_stretch(trainer)
+        job, loader = trainer.job, trainer.loader
+        seconds = {part: total - self.at_start.get(part, 0.0) for part, total in job.clock.read().items()}
+        seconds["start_up"] = self.start_up_seconds
         mine = {
-            "steady": {**steady, "without_a_core": self.without_a_core},
-            "seconds": {
-                part: round({**seconds, "start_up": self.start_up_seconds}.get(part, 0.0), 3) for part in PARTS
-            },
+            "rank": world.current().rank,
             "wall_seconds": round(time.time() - job.started, 3),
+            "seconds": {part: round(seconds.get(part, 0.0), 3) for part in PARTS},
+            "steady_seconds": {part: round(value, 4) for part, value in self.in_steps.items()},
             "device_is_shared": _device_is_shared(job.device),
         }
-        ranks = world.gather(mine)
+        with job.clock.measure("waiting"):
+            ranks = world.gather(mine)
         if not (world.current().is_leader and self.steps):
             return
         circumstances = Circumstances(
@@ -79,12 +92,12 @@ class Diagnosis:
             cache_exceeds_memory=loader.dataset.stored_bytes > resources.available_memory_bytes(),
             device_is_shared=any(rank["device_is_shared"] for rank in ranks),
         )
-        bound, sentence = diagnose([rank["steady"] for rank in ranks[: loader.training_ranks]], circumstances)
+        bound, sentence = diagnose([rank["steady_seconds"] for rank in ranks[: loader.training_ranks]], circumstances)
         if aloud:
             logger.info("%s", sentence)
         report = {"bound": bound, "summary": sentence, "steps": self.steps, "wall_seconds": mine["wall_seconds"]}
-        parts = [{"rank": n, "wall_seconds": r["wall_seconds"], "seconds": r["seconds"]} for n, r in enumerate(ranks)]
-        write_json(job.output_dir / "diagnosis.json", {**report, "ranks": parts})
+        with job.clock.measure("saving"):
+            write_json(job.output_dir / "diagnosis.json", {**report, "ranks": ranks})
 
 
 def _device_is_shared(device: torch.device) -> bool:
@@ -97,22 +110,37 @@ def _device_is_shared(device: torch.device) -> bool:
 class Profiler:
     """Records the option `profile_steps` steps after the warm-up, as a Chrome trace for each rank in `profile/`."""
 
+    def __init__(self) -> None:
+        self.profiler: Any = None
+
     def attach(self, trainer: Trainer) -> None:
         if trainer.job.options.profile_steps:
             trainer.add_event_handler(TrainingEvents.READY, self._begin)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: self.profiler.step())
-            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self.profiler.stop())
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, self._finish)
 
     def _begin(self, trainer: Trainer) -> None:
-        state, steps = trainer.state, trainer.job.options.profile_steps
+        steps = min(trainer.job.options.profile_steps, _steps_left(trainer))
+        self.first = trainer.state.iteration + min(WARM_UP_STEPS, _steps_left(trainer) - steps)
+        self.last = self.first + steps
+        self._after_step(trainer)
+
+    def _after_step(self, trainer: Trainer) -> None:
+        if trainer.state.iteration == self.last:
+            self._finish(trainer)
+        elif trainer.state.iteration == self.first:
+            self.profiler = torch.profiler.profile()
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
+                self.profiler.start()
+
+    def _finish(self, trainer: Trainer) -> None:
+        if self.profiler is None:
+            return
         path = trainer.job.output_dir / "profile" / f"rank_{world.current().rank}.json"
-
-        def export(profiler: Any) -> None:
+        with trainer.job.clock.measure("saving"):
+            self.profiler.stop()
             path.parent.mkdir(parents=True, exist_ok=True)
-            profiler.export_chrome_trace(str(path))
-            logger.info("The profiler's traces are in %s; open them in Perfetto.", path.parent)
-
-        warm_up = min(WARM_UP_STEPS, max(state.max_epochs * state.epoch_length - state.iteration - steps, 0))
-        schedule = torch.profiler.schedule(wait=0, warmup=warm_up, active=steps, repeat=1)
-        self.profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=export)
-        self.profiler.start()
+            self.profiler.export_chrome_trace(str(path))
+        self.profiler = None
+        logger.info("The profiler's traces are in %s; open them in Perfetto.", path.parent)

@@ -4,14 +4,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-STEP_PARTS = ("data", "compute", "communication", "waiting")
-PARTS = ("start_up", *STEP_PARTS, "validating", "saving", "other")
+STEP_PARTS = ("data", "compute", "communication", "waiting", "other")
+PARTS = ("start_up", "data", "compute", "communication", "waiting", "validating", "saving", "other")
 
 # Shares of the time in steps. Healthy runs stay well below these.
 DATA_SHARE = 0.3
 COMMUNICATION_SHARE = 0.25
 WAITING_SHARE = 0.2
 WITHOUT_A_CORE_SHARE = 0.2
+HANDLER_SHARE = 0.3
+
+Seconds = Mapping[str, float]
 
 
 @dataclass
@@ -24,41 +27,67 @@ class Circumstances:
     device_is_shared: bool = False
 
 
-def diagnose(ranks: Sequence[Mapping[str, float]], run: Circumstances) -> tuple[str, str]:
+def diagnose(ranks: Sequence[Seconds], run: Circumstances) -> tuple[str, str]:
     """Return `bound` and a sentence. `ranks` has the training ranks' `STEP_PARTS` and `without_a_core`."""
     step = max(statistics.fmean(sum(rank[part] for part in STEP_PARTS) for rank in ranks), 1e-9)
-    data, compute, communication = (statistics.fmean(rank[part] for rank in ranks) / step for part in STEP_PARTS[:3])
-    starved = max(rank["without_a_core"] for rank in ranks) / step
-    busy = [rank["data"] + rank["compute"] for rank in ranks]
-    slowest = busy.index(max(busy))
-    lag = (busy[slowest] - statistics.median(busy[:slowest] + busy[slowest + 1 :] or busy)) / step
-    if run.device_is_shared:
-        return "contention", "Another job is using this job's GPU: give each its own with CUDA_VISIBLE_DEVICES."
-    if starved > WITHOUT_A_CORE_SHARE and data < DATA_SHARE:
-        return "contention", (
-            f"The cores are shared with another job, or with too many ranks and workers ({starved:.0%} of the time "
-            "is spent waiting for one): give each job cores of its own, as `rankwise folds --slots` does."
-        )
-    if lag > WAITING_SHARE:
-        uneven = run.slots[slowest] > min(run.slots)
-        remedy = f"make global_batch_size a multiple of {len(ranks)}" if uneven else "check its device, cores and disk"
-        return "straggler", f"Rank {slowest} is slow, and the others wait {lag:.0%} of the time for it: {remedy}."
-    if data > DATA_SHARE and run.cache_exceeds_memory:
+    shares = [{part: seconds / step for part, seconds in rank.items()} for rank in ranks]
+    mean = {part: statistics.fmean(rank[part] for rank in shares) for part in STEP_PARTS}
+    # A cause comes before what it looks like: shared cores make a slow rank, and a slow rank makes the others wait.
+    if sentence := _contention(shares, mean, run):
+        return "contention", sentence
+    if sentence := _straggler(shares, run):
+        return "straggler", sentence
+    if mean["data"] > DATA_SHARE and run.cache_exceeds_memory:
         return "data", (
-            f"The run is data-bound ({data:.0%} of the time) because the cache does not fit in memory: put cache_dir "
-            "on a fast local disk, or on several nodes set cache_mode to partitioned."
+            f"The run is data-bound ({mean['data']:.0%} of the time) because the cache does not fit in memory: put "
+            "cache_dir on a fast local disk, or on several nodes set cache_mode to partitioned."
         )
-    if data > DATA_SHARE:
+    if mean["data"] > DATA_SHARE:
         return "data", (
-            f"The run is data-bound ({data:.0%} of the time is spent waiting for data): raise num_workers from "
-            f"{run.workers}, and give the job a core for each."
+            f"The run is data-bound ({mean['data']:.0%} of the time is spent waiting for data): raise num_workers "
+            f"from {run.workers}, and give the job a core for each."
         )
-    if communication > COMMUNICATION_SHARE:
+    if mean["communication"] > COMMUNICATION_SHARE:
         return "communication", (
-            f"The run is communication-bound ({communication:.0%} of the time is spent exchanging gradients): raise "
-            "global_batch_size, or run one job per device with `rankwise folds`."
+            f"The run is communication-bound ({mean['communication']:.0%} of the time is spent exchanging gradients): "
+            "raise global_batch_size, or run one job per device with `rankwise folds`."
+        )
+    if mean["other"] > HANDLER_SHARE:
+        return "compute", (
+            f"Handlers take {mean['other']:.0%} of the time in steps: run those that you added to train#handlers less "
+            "often, or find the slow one with profile_steps."
         )
     return "compute", (
-        f"The run is compute-bound ({compute:.0%} of the time), as it should be: more or faster devices speed it up, "
-        "with a global_batch_size of at least their number."
+        f"The run is compute-bound ({mean['compute']:.0%} of the time), as it should be: more or faster devices speed "
+        "it up, with a global_batch_size of at least their number."
     )
+
+
+def _contention(shares: Sequence[Seconds], mean: Seconds, run: Circumstances) -> str | None:
+    if run.device_is_shared:
+        return "Another job is using this job's GPU: give each its own, as `rankwise folds --slots` does."
+    starved = [number for number, rank in enumerate(shares) if rank["without_a_core"] > WITHOUT_A_CORE_SHARE]
+    if not starved or (run.workers and mean["data"] > DATA_SHARE):  # then the rivals are its own busy workers
+        return None
+    whose = "The cores" if len(starved) == len(shares) else f"The cores of rank {', '.join(map(str, starved))}"
+    worst = min(max(rank["without_a_core"] for rank in shares), 1)
+    return (
+        f"{whose} are shared with another job, or with too many ranks and workers ({worst:.0%} of the time is spent "
+        "waiting for one): give each job cores of its own, as `rankwise folds --slots` does."
+    )
+
+
+def _straggler(shares: Sequence[Seconds], run: Circumstances) -> str | None:
+    busy = [rank["data"] + rank["compute"] + rank["other"] for rank in shares]
+    slowest = busy.index(max(busy))
+    # With an uneven batch most ranks may be the slow ones, so the measure is the mean wait and not the median.
+    lag = busy[slowest] - statistics.fmean(busy[:slowest] + busy[slowest + 1 :] or busy)
+    if lag <= WAITING_SHARE:
+        return None
+    if run.slots[slowest] > min(run.slots):
+        remedy = f"it has more patches, so make global_batch_size a multiple of {len(shares)}"
+    elif shares[slowest]["data"] - min(rank["data"] for rank in shares) > lag / 2:
+        remedy = "its data comes late, so check its node's cache_dir and raise num_workers"
+    else:
+        remedy = "check its device and what else runs on its node"
+    return f"Rank {slowest} is slow, and the others wait {lag:.0%} of the time for it: {remedy}."

@@ -90,6 +90,15 @@ def summarise(rows: Sequence[Row]) -> dict[str, Any]:
     return {"mean_dice": _mean(list(dice.values())), "dice": dice, "cases": len({row["case"] for row in rows})}
 
 
+def by_case(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """Each case's own summary, from the worst to the best. Cases with no score come last."""
+    grouped: dict[str, list[Row]] = {}
+    for row in rows:
+        grouped.setdefault(row["case"], []).append(row)
+    cases = [(name, summarise(own)) for name, own in grouped.items()]
+    return dict(sorted(cases, key=lambda case: (case[1]["mean_dice"] is None, case[1]["mean_dice"] or 0, case[0])))
+
+
 def describe(summary: dict[str, Any]) -> str:
     def number(value: float | None) -> str:
         return "n/a" if value is None else f"{value:.4f}"
@@ -106,10 +115,14 @@ def _cell(value: Any) -> str:
     return "" if value is None else f"{value:.6f}" if isinstance(value, float) else str(value)
 
 
-def write_table(path: Path, rows: Sequence[Row], columns: Sequence[str] = COLUMNS) -> None:
+def table_text(rows: Sequence[Row], columns: Sequence[str] = COLUMNS) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([columns, *([_cell(row[c]) for c in columns] for row in rows)])
-    write_text(path, text.getvalue())
+    return text.getvalue()
+
+
+def write_table(path: Path, rows: Sequence[Row], columns: Sequence[str] = COLUMNS) -> None:
+    write_text(path, table_text(rows, columns))
 
 
 def read_table(path: Path) -> list[Row]:

@@ -1,0 +1,49 @@
+"""The jobs of `rankwise folds` as a Slurm job array."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+CORES_PER_RANK = 12
+TEMPLATE = """\
+#!/bin/bash
+# Options given to sbatch, such as --partition and --time, win over these.
+#SBATCH --job-name=rankwise-folds
+#SBATCH --array=0-{last}{limit}
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+{gpus}#SBATCH --cpus-per-task={cores}
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+names=({names})
+cd {folder} || exit 1
+{command} --job "${{names[$SLURM_ARRAY_TASK_ID]}}" &
+job=$!
+
+# Slurm warns this script alone before the time is up. The job then saves and exits with 75.
+trap 'warned=1; kill -USR1 $job' USR1
+trap 'kill -TERM $job' TERM
+while wait $job; status=$?; kill -0 $job 2>/dev/null; do :; done
+
+if [ -n "$warned" ] && [ $status -ne 0 ]; then
+    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+fi
+exit $status
+"""
+
+
+def script(bundle: str, root: Path, names: Sequence[str], ranks: int, at_once: int | None, on_gpus: bool) -> str:
+    command = [sys.executable, "-m", "rankwise_tools", "folds", bundle, "--output_dir", str(root)]
+    return TEMPLATE.format(
+        last=len(names) - 1,
+        limit=f"%{at_once}" if at_once else "",
+        gpus=f"#SBATCH --gpus-per-node={ranks}\n" if on_gpus else "",
+        cores=CORES_PER_RANK * ranks,
+        names=shlex.join(names),
+        folder=shlex.quote(str(Path.cwd())),  # the options' paths may be relative
+        command=shlex.join([*command, "--nproc", str(ranks)]),
+    )
