@@ -4,6 +4,7 @@ An entry is `MAGIC`, the header's length and a CRC-32 of all that follows, then 
 multiple of `ALIGNMENT`. Notes are small JSON values with a checksum, for what is cheap to find out again.
 """
 
+import errno
 import fcntl
 import json
 import mmap
@@ -28,9 +29,11 @@ MAGIC = b"RANKWISE0001"
 PREFIX = struct.Struct(f"<{len(MAGIC)}sQI")
 ALIGNMENT = 64
 ENTRY_SUFFIX = ".case"
+NOTE_SUFFIX = ".note"
 # Each mapping holds a file descriptor, and 1,024 is a common limit.
 MOST_MAPPINGS = 128
 LOCK_PATIENCE_SECONDS = 120.0
+USE_PRECISION_SECONDS = 600.0
 
 Entry = tuple[Any, list[np.ndarray]]
 
@@ -49,6 +52,13 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def _note_use(path: Path, status: os.stat_result) -> None:
+    """Pruning goes by the time of last use, which many mounts do not keep themselves."""
+    if time.time() - status.st_atime > USE_PRECISION_SECONDS:
+        with suppress(OSError):
+            os.utime(path, ns=(time.time_ns(), status.st_mtime_ns))
+
+
 class Store:
     def __init__(self, cache_dir: str | os.PathLike | None = None) -> None:
         self.cache_dir = Path(cache_dir).expanduser().absolute() if cache_dir else default_folder()
@@ -60,13 +70,15 @@ class Store:
         return {**vars(self), "mappings": OrderedDict()}
 
     def path(self, key: str, suffix: str = ENTRY_SUFFIX) -> Path:
-        return self.folder / key[:2] / f"{key}{suffix}"
+        return self.folder / f"{key[:2]}/{key}{suffix}"
 
     def _make(self, folder: Path) -> None:
         try:
             for level in (self.cache_dir, self.folder, folder):
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # has a remedy of its own
             raise UserError(f"Cannot write to the cache {self.cache_dir}: {error.strerror}. Set cache_dir.") from None
 
     def announce(self) -> None:
@@ -98,7 +110,8 @@ class Store:
     def is_sound(self, key: str) -> bool:
         """Whether the entry is there and whole. It is read through once, and again whenever the file changes."""
         try:
-            if self.verified.get(key) == _identity(self.path(key).stat()):
+            if self.verified.get(key) == _identity(status := self.path(key).stat()):
+                _note_use(self.path(key), status)
                 return True
             with open(self.path(key), "rb") as file:
                 status = os.fstat(file.fileno())
@@ -111,8 +124,7 @@ class Store:
                 return False
         except (OSError, ValueError, struct.error):
             return False
-        with suppress(OSError):  # pruning goes by the time of last use, which many mounts do not keep themselves
-            os.utime(self.path(key), ns=(time.time_ns(), status.st_mtime_ns))
+        _note_use(self.path(key), status)
         self.verified[key] = _identity(status)
         return True
 
@@ -163,17 +175,27 @@ class Store:
             os.close(descriptor)
 
     def read_note(self, key: str) -> Any:
-        with suppress(OSError, ValueError):
-            checksum, _, text = self.path(key, ".note").read_bytes().partition(b" ")
+        with suppress(OSError, ValueError), open(path := self.path(key, NOTE_SUFFIX), "rb") as file:
+            checksum, _, text = file.read().partition(b" ")
             if int(checksum) == zlib.crc32(text):
+                _note_use(path, os.fstat(file.fileno()))
                 return json.loads(text)
         return None
 
     def write_note(self, key: str, value: Any) -> None:
         text = json.dumps(value).encode()
         self._make(self.path(key).parent)
-        with atomic(self.path(key, ".note"), private=True, durable=False) as file:
+        with suppress(OSError), atomic(self.path(key, NOTE_SUFFIX), private=True, durable=False) as file:
             file.write(b"%d %s" % (zlib.crc32(text), text))
+
+
+def read_tree(path: Path) -> Any:
+    """An entry's tree, unverified and without counting as a use. None if it cannot be read."""
+    flags = os.O_RDONLY | getattr(os, "O_NOATIME", 0)
+    with suppress(OSError, ValueError, KeyError, struct.error), open(os.open(path, flags), "rb") as file:
+        length = min(PREFIX.unpack(file.read(PREFIX.size))[1], os.fstat(file.fileno()).st_size)
+        return json.loads(file.read(length))["tree"]
+    return None
 
 
 def prefetch(array: np.ndarray, box: Sequence[slice] = ()) -> None:

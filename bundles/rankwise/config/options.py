@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,8 @@ ENTRY_POINTS = {
     *("workflow_type", "properties_path", "use_gpu", "amp"),
     *(entry["id"] for entry in (*TrainProperties.values(), *InferProperties.values())),
 }
+# What other tools call our options.
+OTHER_NAMES = {"batch_size": "global_batch_size", "lr": "learning_rate", "roi_size": "patch_size", "out": "output_dir"}
 WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -38,8 +41,15 @@ def read_options(**given: Any) -> Options:
     failure.explain_uncaught_errors()
     specs = schema.load("options")["properties"]
     _refuse_unknown_keys(given)
+    _interpret_other_overrides(given)
     values = {name: spec.get("default") for name, spec in specs.items()}
     for name, raw in given.items():
+        if name not in specs:
+            raise UserError(
+                f"Unknown option {name}.{schema.did_you_mean(name, specs)} Keep your own keys out of `options`."
+            )
+        if _typed(name) == "None" and any(word.startswith("--config_file") for word in sys.argv):
+            raw = "null"  # MONAI drops an override that fire has read as None
         if name == "device":
             raw = str(raw)
         values[name] = value = interpret(name, raw, specs[name])
@@ -60,6 +70,8 @@ def interpret(name: str, value: Any, spec: dict[str, Any]) -> Any:
         return [] if value is None and name == "mirror_axes" else value
     if value is None:
         return [] if name == "mirror_axes" else None
+    if kind == "names":
+        return [str(part).strip() for part in _parts(value)] if not isinstance(value, bool) else value
     if kind == "paths":
         if isinstance(value, str) and not os.path.exists(_path(value)):
             value = [part.strip(" '\"") for part in value.strip("[]").split(",")]  # fire leaves a/b,c/d as text
@@ -68,6 +80,9 @@ def interpret(name: str, value: Any, spec: dict[str, Any]) -> Any:
         return _path(value)
     if isinstance(value, str) and kind is None and re.fullmatch(r"\d+([ x,]+\d+)+", value):
         value = [int(number) for number in re.findall(r"\d+", value)]
+    if isinstance(value, str) and kind is None and re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value, re.I):
+        with suppress(ValueError):
+            value = float(value)  # as YAML leaves 1e-4, and fire 007
     if isinstance(value, float) and value.is_integer() and "integer" in json.dumps(spec):
         value = int(value)
     if type(value) is int and name in ("patch_size", "mirror_axes"):
@@ -75,13 +90,22 @@ def interpret(name: str, value: Any, spec: dict[str, Any]) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _as_typed(name: str, value: Any, as_list: bool) -> Any:
-    """The text on the command line, if this value came from there: fire reads 2024.10 as 2024.1 and a#b as a."""
+def _parts(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
+
+
+def _typed(name: str) -> str | None:
     typed = None
     for word, following in zip(sys.argv, [*sys.argv[1:], ""], strict=False):
         flag, equals, text = word.partition("=")
         if flag.startswith("--") and flag[2:].replace("-", "_") == name:
             typed = text if equals else following
+    return typed
+
+
+def _as_typed(name: str, value: Any, as_list: bool) -> Any:
+    """The text on the command line, if this value came from there: fire reads 2024.10 as 2024.1 and a#b as a."""
+    typed = _typed(name)
     if typed and typed[0] not in ("'\"[(" if as_list else "'\""):
         parsed = DefaultParseValue(typed)
         if (parsed.replace("#", "::") if isinstance(parsed, str) else parsed) == value:
@@ -93,6 +117,20 @@ def _path(value: Any) -> str:
     path = os.path.expanduser(str(value))
     # MONAI's parser turns every # into ::, which real paths hardly ever hold.
     return os.path.abspath(path if os.path.exists(path) else path.replace("::", "#"))
+
+
+def _interpret_other_overrides(options: dict[str, Any]) -> None:
+    """fire leaves `--loss#sigmoid false` as text, which a component would take for true."""
+    config = parser.current()
+    if config is None:
+        return
+    for id in parser.overridden_ids():
+        if id not in options and id in config and config[id] in ("true", "false", "null"):
+            parent, _, key = id.rpartition("::")
+            holder, value = config[parent], WORDS[config[id]]
+            # Assigning through the parser would reset it, in the middle of its work.
+            holder[int(key) if isinstance(holder, list) else key] = value
+            config.ref_resolver.items[id].update_config(value)
 
 
 def _refuse_unknown_keys(options: dict[str, Any]) -> None:
@@ -112,7 +150,7 @@ def _refuse_unknown_keys(options: dict[str, Any]) -> None:
             if id in overridden:
                 raise UserError(f"Option {id} does nothing in these config files. Leave it out.")
             continue  # an overlay such as quick.json may serve several tasks
-        hint = schema.did_you_mean(id, sorted({*options, *(known for known in ids if known in used)}))
-        if id in overridden or (hint and not isinstance(tree.get(id), str)):
+        hint = schema.did_you_mean(OTHER_NAMES.get(id, id), sorted({*options, *(k for k in ids if k in used)}))
+        if id in overridden or (hint and not str(config[id]).startswith(("$", "@"))):  # an expression may be a helper
             raise UserError(f"Unknown option {id.replace('::', '#')}.{hint or ' The bundle lists its options first.'}")
         logger.warning("The config key %s is not used.%s", id, hint)

@@ -22,7 +22,7 @@ def load(name: str) -> dict[str, Any]:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
+    return f" Did you mean {close[0].replace('::', '#')}?" if close else ""
 
 
 def validate(value: Any, name: str, source: object) -> None:

@@ -8,6 +8,7 @@ from rankwise.datalist.images import stem
 from rankwise.datalist.listing import Case, Listing, Problem, composed, image_files, visible
 from rankwise.errors import UserError
 
+LAYOUT = "BraTS case folders"
 MODALITIES = ["FLAIR", "T1ce", "T1", "T2"]  # the order of the published Swin UNETR weights
 DECATHLON_ORDER = ["FLAIR", "T1", "T1ce", "T2"]
 SPELLINGS = {
@@ -30,6 +31,10 @@ def _last_word(path: str | Path) -> str:
     return re.split(r"[-_]", stem(path))[-1].lower()
 
 
+def has_named_files(case: Case) -> bool:
+    return sorted(str(modality(_last_word(path))) for path in case.image) == sorted(MODALITIES)
+
+
 def _own_files(folder: Path) -> dict[str, list[Path]]:
     """A case folder's files by modality, and under `seg`. Other files, even `<case>_pred_seg`, are passed over."""
     files = image_files(folder)
@@ -47,7 +52,7 @@ def _own_files(folder: Path) -> dict[str, list[Path]]:
 
 def find_case_folders(root: Path, labelled: bool, depth: int = 3) -> Listing:
     """Case folders in `root` or up to `depth` levels below it, as under HGG/ and LGG/."""
-    listing = Listing("BraTS case folders", [], {"modality": MODALITIES})
+    listing = Listing(LAYOUT, [], {"modality": MODALITIES})
     if files := _own_files(root):
         name = composed(root.name)
         wanted = [*MODALITIES, "seg"] if labelled else MODALITIES

@@ -1,5 +1,6 @@
 """What can be wrong with a dataset as a whole, once each case has been read."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -14,6 +15,7 @@ from rankwise.plan.labels import Labels
 SPACING_FACTOR = 3.0
 INTENSITY_FACTOR = 20.0
 CT_SHIFT_HU = 500.0
+RARE_ONE_IN = 5
 MOST_LISTED = 20
 
 
@@ -23,7 +25,7 @@ def repeated_names(cases: Sequence[Case]) -> Iterator[Problem]:
         if (first := seen.setdefault(case.name, case)) is not case:
             files = f"{first.image[0]} and {case.image[0]}"
             yield Problem(case.name, f"this name is used twice, by {files}. Remove or rename one.")
-        elif "/" in case.name or not case.name.strip("."):
+        elif re.search(r"[/\0]", case.name) or not case.name.strip("."):
             yield Problem(case.name, "a case's name must be usable as a file name. Rename it.")
 
 
@@ -49,7 +51,17 @@ def label_values(cases: Sequence[Case], records: dict[str, Record], labels: Labe
                 yield Problem(case.name, message)
     for name, members in labels.classes.items():
         if not found & set(members):
-            yield Problem("dataset", f"no case has the class {name}, so it cannot be learned or scored.", False)
+            yield Problem("dataset", f"no case has the class {name}, so it cannot be learned. Check the labels.", False)
+
+
+def stray_values(records: dict[str, Record]) -> Iterator[Problem]:
+    """Where nothing lists the classes, a slip in one label file would pass for a class of its own."""
+    counts = Counter(value for record in records.values() for value in record.label_values or ())
+    for name, record in records.items():
+        rare = [value for value in record.label_values or () if value and counts[value] * RARE_ONE_IN <= len(records)]
+        if stray := [value for value in rare if counts[value] <= 2]:
+            remedy = "If that is a slip, correct it; else list the labels in a dataset.json."
+            yield Problem(name, f"it has the label values {stray[:10]}, which hardly any other has. {remedy}", False)
 
 
 def far_off_spacing(spacing: Sequence[float], usual: Sequence[float]) -> bool:
@@ -71,7 +83,7 @@ def outliers(records: dict[str, Record], channels: Sequence[str]) -> Iterator[Pr
                 name, f"its spacing {record.spacing} mm is far from the usual {spacing}. Check its header.", False
             )
         if record.not_finite:
-            yield Problem(name, f"{record.not_finite} voxels are NaN or infinite, and are read as 0.", False)
+            yield Problem(name, f"{record.not_finite} voxels are NaN or infinite, and are read as 0. Check why.", False)
         for column, channel in enumerate(channels):
             level, usual = levels[row, column], usual_levels[column]
             if channel.lower() == "ct":

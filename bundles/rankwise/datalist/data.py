@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from rankwise.datalist.listing import Case, Listing, Problem
 from rankwise.datalist.lists import listing_of
 from rankwise.datalist.survey import Record, survey
 from rankwise.errors import UserError
+from rankwise.files import read_json
 from rankwise.limits import MOST_CASES
 from rankwise.plan.labels import Labels
 
@@ -65,7 +66,7 @@ class Data:
         self.fold = 0 if options.fold == "auto" else options.fold
         self.training = LazyItems(lambda: self.part("train"))
         self.validation = LazyItems(lambda: self.part("val"))
-        self.evaluation = LazyItems(lambda: self.part("val") or self.listing.cases)
+        self.evaluation = LazyItems(self._cases_to_score)
         self.everything = LazyItems(lambda: self.listing.cases)
 
     @cached_property
@@ -80,8 +81,9 @@ class Data:
         if len(listing.cases) > MOST_CASES:
             raise UserError(f"The data has {len(listing.cases):,} cases; the limit is {MOST_CASES:,}. List fewer.")
         if options.modality:
-            names = options.modality.split(",") if isinstance(options.modality, str) else options.modality
-            listing.description = {**listing.description, "channel_names": names}
+            listing.description = {**listing.description, "channel_names": options.modality}
+        if self.kind == "unlabelled" or (self.for_inference and len(self.model_channels or ()) == 1):
+            layouts.split_numbered_cases(listing)
         if self.kind == "brats":
             brats.order_modalities(listing, self.model_channels or brats.MODALITIES)
         elif self.model_channels:
@@ -96,8 +98,6 @@ class Data:
         if have != want and sorted(have) == sorted(want) and len(set(want)) == len(want):
             for case in listing.cases:
                 case.channels = [have.index(name) for name in want]
-        if len(wanted) == 1 and self.for_inference:
-            layouts.split_numbered_cases(listing)
 
     @cached_property
     def inspection(self) -> Inspection:
@@ -131,7 +131,15 @@ class Data:
             found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
         else:
             found.labels = self.model_labels or Labels.of_dataset(self.listing.description, set().union(*values))
+            if not (self.model_labels or self.listing.description.get("labels")):
+                found.problems += checks.stray_values(found.records)
         found.problems += checks.label_values(self.listing.cases, found.records, found.labels)
+
+    def listed_split(self) -> splits.Split:
+        """The split, found without opening an image."""
+        found = Inspection({}, [])
+        self._find_split(found)
+        return found.split
 
     def _find_split(self, found: Inspection) -> None:
         cases = self.listing.cases
@@ -146,6 +154,7 @@ class Data:
             found.split = splits.read_split(self.listing.split_file, cases)
         elif self.given[0] is None:
             found.split = splits.nnunet_split(cases)
+        found.problems += splits.left_out(found.split, cases)
         digests: dict[str, str | None] = {name: record.image_digest for name, record in found.records.items()}
         found.problems += splits.leaks(found.split, digests, "its image is a duplicate of", "Remove one.")
         patients = {case.name: case.group for case in cases}
@@ -174,6 +183,33 @@ class Data:
         if found.problems:
             logger.warning("Doubts about the data:\n%s", checks.listed(found.problems, most=5))
         return found
+
+    def overlook_errors(self) -> bool:
+        """Go on with the sound cases alone, to show what the plan would be. Return whether that is possible."""
+        found = self.inspection
+        faulty = {problem.case for problem in found.problems if problem.is_error}
+        records = {name: record for name, record in found.records.items() if name not in faulty}
+        self.listing.cases = [case for case in self.listing.cases if case.name in records]
+        self.checked = replace(found, records=records, problems=[])
+        return bool(records) and (found.labels is not None or not self.labelled)
+
+    def _cases_to_score(self) -> list[Case]:
+        cases = self.part("val") or self.listing.cases
+        if self.model_split and self.model_split.is_file() and self.model_fold is not None:
+            split = splits.read_split(self.model_split)
+            is_fold = isinstance(self.model_fold, int) and self.model_fold < len(split)
+            trained = set(split[self.model_fold]["train"]) if is_fold else splits.names_in(split)
+            if seen := [case.name for case in cases if case.name in trained]:
+                logger.warning(
+                    "The model trained on cases named like %d of these %d, such as %s. Their scores may be too good.",
+                    *(len(seen), len(cases), seen[0]),
+                )
+        return cases
+
+    @property
+    def model_fold(self) -> Any:
+        plan = self.model_split and self.model_split.parent / "models" / "plan.json"
+        return read_json(plan).get("data", {}).get("fold") if plan and plan.is_file() else None
 
     def part(self, side: str) -> list[Case]:
         """The `train` or `val` cases of the job's fold."""

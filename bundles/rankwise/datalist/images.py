@@ -1,7 +1,9 @@
 """Reading a volume in any supported file form, and turning it to a chosen orientation and back."""
 
 import gzip
+import itertools
 import math
+import os
 import re
 import zlib
 from collections.abc import Sequence
@@ -18,9 +20,11 @@ from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 
 SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd)$", re.I)
-ITK_SUFFIX = re.compile(r"\.(nrrd|nhdr|mha|mhd)$", re.I)
+ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".dcm": "GDCM"}
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
 MOST_GZIP_RATIO = 1032  # deflate cannot compress further
+# A slight turn about no special axis, which outweighs the rounding of a header.
+TIE_BREAKER = np.eye(3) + 1e-4 * np.array([[0, -1.0, 2.7], [1.0, 0, -6.1], [-2.7, 6.1, 0]])
 RESTORE = "Copy or export the file again."
 
 
@@ -40,20 +44,32 @@ class Volume:
         """Rounded, because float32 headers of one grid differ in their last digits."""
         return [float(f"{length:.6g}") for length in np.linalg.norm(self.affine[:3, :3], axis=0)]
 
+    @property
+    def axcodes(self) -> str:
+        return "".join(orientations.ornt2axcodes(_closest_axes(self.affine)))
+
     def oriented(self, axcodes: str) -> "Volume":
         """A view with its axes swapped and flipped to lie closest to `axcodes`. Nothing is interpolated."""
-        turn = orientations.ornt_transform(orientations.io_orientation(self.affine), orientations.axcodes2ornt(axcodes))
+        turn = orientations.ornt_transform(_closest_axes(self.affine), orientations.axcodes2ornt(axcodes))
         array = orientations.apply_orientation(np.moveaxis(self.array, 0, -1), turn)
         return Volume(np.moveaxis(array, -1, 0), self.affine @ orientations.inv_ornt_aff(turn, self.shape))
 
     def describe_grid(self) -> str:
-        axes = "".join(orientations.aff2axcodes(self.affine))
-        return f"shape {self.shape}, {axes}, spacing {self.spacing}, affine {self.affine[:3].round(3).tolist()}"
+        affine = (self.affine[:3].round(3) + 0).tolist()
+        return f"shape {self.shape}, {self.axcodes}, spacing {self.spacing}, affine {affine}"
+
+
+def _closest_axes(affine: np.ndarray) -> np.ndarray:
+    """nibabel's `io_orientation`, but the same for any order in which the axes are stored, even at 45 degrees."""
+    directions = TIE_BREAKER @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
+    cosines = np.abs(directions).tolist()
+    world = max(itertools.permutations(range(3)), key=lambda axes: sum(cosines[w][v] for v, w in enumerate(axes)))
+    return np.array([[w, -1 if directions[w, v] < 0 else 1] for v, w in enumerate(world)])
 
 
 def to_stored_order(array: np.ndarray, axcodes: str, affine: np.ndarray) -> np.ndarray:
     """Undo `Volume.oriented` for a three-dimensional array."""
-    turn = orientations.ornt_transform(orientations.axcodes2ornt(axcodes), orientations.io_orientation(affine))
+    turn = orientations.ornt_transform(orientations.axcodes2ornt(axcodes), _closest_axes(affine))
     return orientations.apply_orientation(array, turn)
 
 
@@ -109,7 +125,7 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
         holders = {"header": head, "image": body, "mat": None}
         file_map = {name: nib.FileHolder(f"{path}.mat", file) for name, file in holders.items()}
         image = kind.from_file_map(file_map, mmap=False)
-        claimed = math.prod(image.shape) * image.get_data_dtype().itemsize
+        claimed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
         if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if isinstance(body, gzip.GzipFile) else 1):
             raise UserError(f"{path} is truncated: its header claims {image.shape}, more than it holds. {RESTORE}")
         _check_size(path, image.shape)
@@ -123,53 +139,87 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
     return array, image.affine
 
 
+def _check_compression(path: Path) -> None:
+    """ITK returns wrong voxels, and no error, from a damaged NRRD or MetaImage stream."""
+    with open(path, "rb") as file:
+        start = file.read(2**20)
+    end = re.search(rb"\n\r?\n" if start.startswith(b"NRRD") else rb"ElementDataFile.*\n", start)
+    header, body = start[: end.end()] if end else start, companions(path)[-1]
+    is_packed = re.search(rb"^(CompressedData\s*=\s*T|encoding:\s*gz)", header, re.M | re.I)
+    is_elsewhere = body == path and path.suffix.lower() in (".mhd", ".nhdr")  # in a list of files
+    if not is_packed or is_elsewhere or b"line skip" in header:
+        return
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a zlib or a gzip header
+    with open(body, "rb") as file:
+        file.seek(len(header) if body == path else 0)
+        while not stream.eof and (chunk := file.read(2**16)):
+            stream.decompress(chunk)
+    if not stream.eof:
+        raise EOFError("its compressed data ends early")
+
+
 def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
     try:
         import SimpleITK as sitk
     except ImportError:
         raise UserError(f"{path} needs a reader for NRRD, MetaImage and DICOM: pip install SimpleITK") from None
-    reader: Any
+    sitk.ProcessObject.SetGlobalWarningDisplay(False)
+    files = [str(path)]
     if path.is_dir():
-        reader = sitk.ImageSeriesReader()
-        series = reader.GetGDCMSeriesIDs(str(path))
+        series = sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(path))
         if len(series) != 1:
             raise UserError(f"{path} holds {len(series)} DICOM series. Keep exactly one series in each folder.")
-        reader.SetFileNames(reader.GetGDCMSeriesFileNames(str(path), series[0]))
-    else:
-        reader = sitk.ImageFileReader()
-        reader.SetImageIO("NrrdImageIO" if path.suffix.lower() in (".nrrd", ".nhdr") else "MetaImageIO")
-        reader.SetFileName(str(path))
-        reader.ReadImageInformation()
-        shape = (*reader.GetSize(), reader.GetNumberOfComponents())
-        _check_size(path, shape)
-        if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
-            raise UserError(f"{path} is truncated: its header claims {shape[:-1]}, more than it holds. {RESTORE}")
-        if header_only:
-            return np.broadcast_to(np.uint8(0), shape), np.eye(4)
+        files = list(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(path), series[0]))
+    reader: Any = sitk.ImageFileReader()
+    reader.SetImageIO(f"{'GDCM' if path.is_dir() else ITK_READERS[path.suffix.lower()]}ImageIO")
+    reader.SetFileName(files[0])
+    reader.ReadImageInformation()
+    shape = (*reader.GetSize()[:2], math.prod(reader.GetSize()[2:]) * len(files), reader.GetNumberOfComponents())
+    _check_size(path, shape)
+    if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
+        raise UserError(f"{path} is truncated: its header claims {shape[:-1]}, more than it holds. {RESTORE}")
+    if header_only:
+        return np.broadcast_to(np.uint8(0), shape), np.eye(4)
+    if path.is_file() and path.suffix.lower() != ".dcm":
+        _check_compression(path)
+    if len(files) > 1:
+        reader = sitk.ImageSeriesReader()
+        reader.SetFileNames(files)
+        reader.MetaDataDictionaryArrayUpdateOn()
     image = reader.Execute()
-    gap = "ITK_non_uniform_sampling_deviation"
-    if image.HasMetaDataKey(gap) and float(image.GetMetaData(gap)) > 0.1 * image.GetSpacing()[2]:
-        raise UserError(f"The slices in {path} are unevenly spaced; some may be missing. Export the series again.")
     array, dimensions = sitk.GetArrayFromImage(image), image.GetDimension()
     array = array.transpose(*range(dimensions - 1, -1, -1), *range(dimensions, array.ndim))
     affine = np.eye(4)
     if dimensions >= 3:
         affine[:3, :3] = (np.reshape(image.GetDirection(), (dimensions, dimensions)) * image.GetSpacing())[:3, :3]
         affine[:3, 3] = image.GetOrigin()[:3]
+    if len(files) > 1:
+        affine[:3, 2] = _slice_step(path, [reader.GetMetaData(index, "0020|0032") for index in range(len(files))])
     return array, np.diag([-1.0, -1.0, 1.0, 1.0]) @ affine  # ITK's world is LPS
+
+
+def _slice_step(path: Path, positions: Sequence[str]) -> np.ndarray:
+    """From the slices' own positions: ITK would spread them evenly over a gap, and straighten a tilted gantry."""
+    steps = np.diff([[float(number) for number in text.split("\\")] for text in positions], axis=0)
+    step = steps.mean(axis=0)
+    if not np.linalg.norm(steps - step, axis=1).max() < 0.1 * np.linalg.norm(step):
+        raise UserError(f"The slices in {path} are unevenly spaced; some may be missing. Export the series again.")
+    return np.asarray(step)
 
 
 def read_volume(path: str | Path, header_only: bool = False) -> Volume:
     """Read one file or DICOM folder. With `header_only`, only the array's shape is meaningful."""
     path = Path(path)
-    if not path.exists():
+    if not os.path.exists(path):
         raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
-    reader = _read_itk if path.is_dir() or ITK_SUFFIX.search(path.name) else _read_nifti
+    reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
     try:
         array, affine = reader(path, header_only)
-    except UserError:
+    except (UserError, MemoryError):
         raise
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, nib.spatialimages.HeaderDataError) as error:
+    except PermissionError as error:
+        raise UserError(f"{path} is unreadable: {error.strerror}. Correct its permissions.") from error
+    except Exception as error:  # the readers answer a damaged file with a dozen kinds
         cause = " ".join(str(error).split())[-200:]
         raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
     if array.ndim < 3 or array.size == 0 or sum(size > 1 for size in array.shape[3:]) > 1 or array.dtype.kind == "c":
@@ -182,7 +232,7 @@ def read_volume(path: str | Path, header_only: bool = False) -> Volume:
 
 def on_grid_of(reference: Volume, other: Volume, names: Sequence[object]) -> np.ndarray:
     """`other`'s array in the axis order of `reference`, if the two cover the same voxels up to rounding."""
-    turned = other.oriented("".join(orientations.aff2axcodes(reference.affine)))
+    turned = other.oriented(reference.axcodes)
     corners = np.array([[*np.multiply(corner, reference.shape), 1] for corner in np.ndindex(2, 2, 2)]).T
     shift_voxels = np.abs(np.linalg.solve(reference.affine, turned.affine) @ corners - corners).max()
     if turned.shape != reference.shape or shift_voxels > 0.1:

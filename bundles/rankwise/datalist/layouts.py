@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from rankwise.files import read_json
 
 IMAGE_FOLDERS = ("imagestr", "images", "img", "image")
 LABEL_FOLDERS = ("labelstr", "labels", "label", "masks", "segmentations")
+FOLDER_OF_IMAGES = "a folder of images"
+MOST_NUMBERED_CHANNELS = 8
 # BTCV pairs img0001 with label0001, and many hospitals x_image with x_seg.
 ROLE = r"(image|img|volume|label|mask|segmentation|seg|gt)"
 ROLE_IN_NAME = re.compile(rf"^{ROLE}[-_]?|[-_]{ROLE}$", re.I)
@@ -26,6 +29,8 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
         raise UserError("No data was given. Pass --dataset_dir with the dataset's folder.")
     if dataset_dir is not None and not os.path.exists(dataset_dir):
         raise UserError(f"dataset_dir {dataset_dir} does not exist. Pass the folder that holds the dataset.")
+    if labelled and datalist is None and os.path.isfile(dataset_dir or ""):
+        dataset_dir, datalist = os.path.dirname(dataset_dir or ""), dataset_dir
     bases = [Path(dataset_dir)] if dataset_dir else []
     try:
         if datalist is not None:
@@ -46,9 +51,11 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
 
 
 def _description(folder: Path) -> dict[str, Any]:
+    """The folder's dataset.json. Its cases are checked by whoever reads them."""
     path = folder / "dataset.json"
-    description = read_json(path) if path.is_file() else {}
-    schema.validate(description, "datalist", path)
+    content = read_json(path) if path.is_file() else {}
+    description = {"training": content} if isinstance(content, list) else content
+    schema.validate({**description, "training": []} if isinstance(description, dict) else content, "datalist", path)
     return dict(description)
 
 
@@ -69,7 +76,7 @@ def _is_list_of_cases(path: Path) -> bool:
 def _labelled(root: Path) -> Listing:
     description = _description(root)
     images, labels = _subfolder(root, IMAGE_FOLDERS), _subfolder(root, LABEL_FOLDERS)
-    if description.get("training") or description.get("dataset"):
+    if description.get("training") or isinstance(description.get("dataset"), dict):
         listing = read_list(root / "dataset.json", [root], labelled=True)
     elif "channel_names" not in description and (lists := list(filter(_is_list_of_cases, visible(root)))):
         if len(lists) > 1:
@@ -106,10 +113,18 @@ def _cases_in(folder: Path, whole_names: set[str] | None = None) -> list[Case]:
 
 
 def split_numbered_cases(listing: Listing) -> None:
-    """For a model of one channel, `scan_0000` and `scan_0001` can only be two cases."""
-    several = [case for case in listing.cases if len(case.image) > 1 and CHANNEL_NUMBER.search(stem(case.image[0]))]
-    listing.cases = [case for case in listing.cases if case not in several]
-    listing.cases += [Case(composed(stem(path)), [path]) for case in several for path in case.image]
+    """Take `scan_0000` and `scan_0001` for two cases of one channel, unless the data shows them to be channels."""
+
+    def is_numbered(case: Case) -> bool:
+        return len(case.image) > 1 and bool(CHANNEL_NUMBER.search(stem(case.image[0])))
+
+    counts = {len(case.image) for case in listing.cases}
+    alike = len(listing.cases) > 1 and len(counts) == 1 and max(counts) <= MOST_NUMBERED_CHANNELS
+    if listing.layout == FOLDER_OF_IMAGES and len(listing.channels or ()) < 2 and not alike:
+        parts = [
+            Case(composed(stem(path)), [path]) for case in filter(is_numbered, listing.cases) for path in case.image
+        ]
+        listing.cases = sorted([*filterfalse(is_numbered, listing.cases), *parts], key=lambda case: case.name)
 
 
 def _paired(images: Path, labels: Path) -> Listing:
@@ -146,6 +161,7 @@ def _images_below(folder: Path, depth: int = 4) -> list[Case]:
     if _is_dicom_folder(folder):
         return [Case(composed(folder.name), [str(folder)])]
     below = [path for path in visible(folder) if depth and path.is_dir() and path.name.lower() not in LABEL_FOLDERS]
+    below = [path for path in below if not (path / "inference.log").exists()]  # it holds predictions
     return [case for path in below for case in _images_below(path, depth - 1)]
 
 
@@ -162,4 +178,4 @@ def _unlabelled(root: Path, for_inference: bool) -> Listing:
         cases += [Case(composed(folder.name), [str(folder)]) for folder in series]
     tell_apart(cases)
     in_dataset = root.name.lower() in ("imagests", *IMAGE_FOLDERS)
-    return Listing("a folder of images", cases, _description(root) or (_description(root.parent) if in_dataset else {}))
+    return Listing(FOLDER_OF_IMAGES, cases, _description(root) or (_description(root.parent) if in_dataset else {}))

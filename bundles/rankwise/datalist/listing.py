@@ -60,7 +60,7 @@ class Listing:
         if isinstance(names, dict):
             numbered = all(key.isdigit() for key in names)
             return [str(names[key]) for key in (sorted(names, key=int) if numbered else names)]
-        return [names] if isinstance(names, str) else names
+        return [names] if isinstance(names, str) else names and [str(name).strip() for name in names]
 
 
 def visible(folder: Path) -> list[Path]:
@@ -82,6 +82,8 @@ def composed(text: str) -> str:
 
 def locate(text: str, bases: Sequence[Path]) -> str:
     """The file that a list means by `text`, or where it should have been."""
+    if os.path.exists(plain := os.path.join(bases[0], text)):
+        return os.path.abspath(plain)
     spellings = dict.fromkeys(
         unicodedata.normalize(form, spelt)  # type: ignore[arg-type]
         for spelt in (text.strip().strip('"').replace("\\", "/"), text)
@@ -91,7 +93,8 @@ def locate(text: str, bases: Sequence[Path]) -> str:
     candidates = [base / os.path.expanduser(spelt) for base in bases for spelt in (*spellings, text)]
     if re.match(r"[A-Za-z]:/|/", wanted):  # from another computer: look for its tail under the dataset
         parts = wanted.strip("/").split("/")
-        candidates += [base.joinpath(*parts[start:]) for start in range(1, len(parts) - 1) for base in bases]
+        starts = range(1, len(parts) - wanted.startswith("/"))  # a bare name is too weak for a path that may be ours
+        candidates += [base.joinpath(*parts[start:]) for start in starts for base in bases]
     return os.path.abspath(next((path for path in candidates if os.path.exists(path)), candidates[0]))
 
 

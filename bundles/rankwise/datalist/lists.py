@@ -15,7 +15,7 @@ from rankwise.files import read_json, read_text
 
 COLUMNS = {
     "image": r"(images?|img)(path|file|filename)?\d*",
-    "label": r"(labels?|masks?|seg|segmentations?)(path|file|filename)?",
+    "label": r"(labels?|masks?|seg|segmentations?|gt|groundtruth)(path|file|filename)?",
     "name": r"name|case|caseid|casename|id",
     "group": r"(group|patient|subject)(id)?",
     "fold": r"fold|split",
@@ -38,10 +38,11 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
     else:
         entries = read_table(path)
     tests = [entry for entry in entries if _fold(entry.get("fold"), path) == "test"]
-    if not (labelled or prefer_test):
-        tests = []  # an unlabelled task can use every image
-    others = [entry for entry in entries if not tests or _fold(entry.get("fold"), path) != "test"]
-    listing = listing_of(tests if prefer_test and tests else others, bases, labelled, path)
+    others = [entry for entry in entries if _fold(entry.get("fold"), path) != "test"]
+    chosen = others if labelled else (tests or others) if prefer_test else entries
+    listing = listing_of(chosen, bases, labelled, path)
+    if not (labelled or prefer_test):  # pre-training can use test images, which many downloads list but lack
+        listing.cases = [case for case in listing.cases if case.fold != "test" or Path(case.image[0]).exists()]
     listing.description = description
     return listing
 
@@ -56,8 +57,8 @@ def _json_entries(description: dict[str, Any]) -> list[dict[str, Any]]:
             elif description.get("validation") and entry.get("fold") is None:
                 entry["fold"] = "training"
             entries.append(entry)
-    for name, listed in description.get("dataset", {}).items():  # nnU-Net's way to point outside its folder
-        entries.append({"name": name, "image": listed["images"], "label": listed.get("label")})
+    if isinstance(outside := description.get("dataset"), dict):  # nnU-Net's way to point outside its folder
+        entries += [{"name": name, "image": e["images"], "label": e.get("label")} for name, e in outside.items()]
     return entries
 
 
@@ -71,13 +72,16 @@ def listing_of(entries: Sequence[dict[str, Any]], bases: Sequence[Path], labelle
             image = _numbered_channels(Path(image[0])) or image
         label = locate(str(entry["label"]), bases) if labelled and entry.get("label") else None
         group = entry.get("group", entry.get("patient"))
-        case = Case(name, image, label, _fold(entry.get("fold"), source), None if group is None else str(group))
+        group = None if group is None else composed(str(group).strip()) or None
+        case = Case(name, image, label, _fold(entry.get("fold"), source), group)
         cases.append(case)
         if entry.get("name") is None:
             unnamed.append(case)
-        if labelled and label is None:
-            problems.append(Problem(name, f"{source} gives it no label. Add one, or take the case out of the list."))
     tell_apart(unnamed)
+    for case in cases:
+        if labelled and case.label in (None, *case.image):
+            message = f"{source} gives it no label of its own. Add one, or take the case out of the list."
+            problems.append(Problem(case.name, message))
     return Listing(f"the list {source}", cases, problems=problems)
 
 
@@ -109,6 +113,10 @@ def _column(title: str) -> str | None:
     return next((name for name, pattern in COLUMNS.items() if re.fullmatch(pattern, plain)), None)
 
 
+def _is_path(cells: Sequence[str]) -> bool:
+    return any(SUFFIX.search(cell) or re.search(r"[^\W\d].*[/\\]|[/\\].*[^\W\d]", cell) for cell in cells)
+
+
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -135,6 +143,10 @@ def read_table(path: Path) -> list[dict[str, Any]]:
         raise UserError(f"The datalist {path} has no column named image. Name its columns image, label and so on.")
     _, minus_index, rows = max(headers, key=lambda header: header[:2])
     (_, titles), *body = rows[-minus_index:]
+    columns = list(map(_column, titles))
+    for index, column in enumerate(columns):  # image_t1 is a channel, but image_date and image_quality are not
+        if column == "image" and columns.count("image") > 1 and not any(_is_path(row[index:][:1]) for _, row in body):
+            columns[index] = None
     entries = []
     for line, row in body:
         if row == titles or (row[0].startswith("#") and not any(SUFFIX.search(cell) for cell in row)):
@@ -142,9 +154,13 @@ def read_table(path: Path) -> list[dict[str, Any]]:
         if any(row[len(titles) :]):
             raise UserError(f"Line {line} of {path} has more cells than the header. Put quotes around such values.")
         entry: dict[str, Any] = {"image": []}
-        for column, cell in zip(map(_column, titles), row, strict=False):
+        for column, cell in zip(columns, row, strict=False):
             if column == "image" and cell:
                 entry["image"].append(cell)
+            elif column == "fold" and "fold" in entry and cell.lower() not in NOTHING:
+                # With both a split and a fold column, test outweighs a number, and a number outweighs train.
+                folds = [_fold(text, path) for text in (entry["fold"], cell)]
+                entry["fold"] = max(folds, key=lambda fold: (fold == "test", isinstance(fold, int)))
             elif column and cell and (column in ("name", "group") or cell.lower() not in NOTHING):
                 entry.setdefault(column, cell)
         if not entry["image"]:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwise.config import schema
 from rankwise.datalist import brats
 from rankwise.datalist.listing import Case, Problem, composed
 from rankwise.errors import UserError
 from rankwise.files import read_json
 
 Split = list[dict[str, list[str]]]
+SIDES = ("train", "val")
 FOLDS = 5
 NNUNET_SEED = 12345
 
@@ -49,12 +51,13 @@ def nnunet_split(cases: Sequence[Case]) -> Split:
 def listed_split(cases: Sequence[Case]) -> Split | None:
     """The folds that the datalist itself gives, if any."""
     numbers = [case.fold for case in cases if isinstance(case.fold, int)]
-    if numbers:
+    held_out = {case.name for case in cases if case.fold == "validation"}
+    if len(set(numbers)) > bool(held_out):
+        cases = [case for case in cases if case.name not in held_out]  # set aside, so no fold may train on them
         if unplaced := [case.name for case in cases if case.fold is None]:
             raise UserError(f"The datalist gives folds, but none for {unplaced[0]}. Give it a number, or train.")
         folds = range(min(max(numbers), 999) + 1)
         return [_with_validation(cases, {case.name for case in cases if case.fold == fold}) for fold in folds]
-    held_out = {case.name for case in cases if case.fold == "validation"}
     return [_with_validation(cases, held_out)] if held_out else None
 
 
@@ -65,10 +68,10 @@ def names_in(split: Split) -> set[str]:
 def read_split(path: Path, cases: Sequence[Case] | None = None) -> Split:
     """With `cases`, the split may name no others."""
     content = read_json(path)
-    try:
-        split = [{part: sorted(composed(str(n)) for n in fold[part]) for part in ("train", "val")} for fold in content]
-    except (KeyError, TypeError) as error:
-        raise UserError(f'{path} is not a split. Write it as [{{"train": [names], "val": [names]}}, ...].') from error
+    schema.validate(content, "split", path)
+    if cases is not None and not content:
+        raise UserError(f'{path} has no folds. Write it as [{{"train": [names], "val": [names]}}, ...].')
+    split = [{part: sorted({composed(str(n).strip()) for n in fold[part]}) for part in SIDES} for fold in content]
     known = names_in(split) if cases is None else {case.name for case in cases}
     for number, fold in enumerate(split):
         if unknown := sorted({*fold["train"], *fold["val"]} - known):
@@ -78,6 +81,13 @@ def read_split(path: Path, cases: Sequence[Case] | None = None) -> Split:
         if both := sorted({*fold["train"]} & {*fold["val"]}):
             raise UserError(f"Fold {number} of {path} both trains and validates on {both[:5]}. Keep each on one side.")
     return split
+
+
+def left_out(split: Split, cases: Sequence[Case]) -> list[Problem]:
+    known = names_in(split)
+    names = [case.name for case in cases if split and case.name not in known]
+    message = f"{len(names)} cases are in no fold and will not be used, such as {names[:5]}. Add them to the split."
+    return [Problem("dataset", message, is_error=False)] if names else []
 
 
 def leaks(split: Split, keys: dict[str, str | None], what: str, remedy: str) -> list[Problem]:

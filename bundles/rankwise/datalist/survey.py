@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -104,7 +104,7 @@ def survey(cases: Sequence[Case], store: Store | None) -> list[Record | str]:
 
     def read(index: int) -> Any:
         try:
-            record = asdict(measure(cases[index]))
+            record = vars(measure(cases[index]))
         except UserError as error:
             return str(error)
         if store:

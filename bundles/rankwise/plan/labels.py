@@ -47,8 +47,10 @@ class Labels:
             name, members = (entry, key) if str(key).lstrip("-").isdigit() and isinstance(entry, str) else (key, entry)
             try:
                 values = [int(value) for value in (members if isinstance(members, list) else [members])]
-            except ValueError:
-                raise UserError(f"The label {name!r} has the value {members!r}. Give it a whole number.") from None
+            except (ValueError, TypeError):
+                values = []
+            if not values:
+                raise UserError(f"The label {name!r} has the value {members!r}. Give it a whole number.")
             if values != [0]:
                 classes[f"{name}_{values[0]}" if name in classes else str(name)] = values
         ignore = classes.pop("ignore", [None])[0]

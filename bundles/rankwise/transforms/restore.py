@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,15 @@ class Restored(Transform):
             logits = WholeLogits(torch.as_tensor(logits).as_subclass(torch.Tensor))
         result = np.zeros(geometry["shape"], np.uint8)
         inside = result[tuple(slice(*side) for side in geometry["box"])]
-        try:
-            self._fill(inside, logits, resample.orders(resample.LINEAR, geometry["thick_axis"]))
-        except torch.OutOfMemoryError:
-            self._fill(inside, logits.on_host(), resample.orders(resample.LINEAR, geometry["thick_axis"]))
+        orders, fits = resample.orders(resample.LINEAR, geometry["thick_axis"]), False
+        with suppress(torch.OutOfMemoryError):
+            self._fill(inside, logits, orders)
+            fits = True
+        if not fits:  # not in an `except`, whose traceback would keep the device's memory taken
+            self._fill(inside, logits.on_host(), orders)
         stored = to_stored_order(result, geometry["orientation"], np.array(geometry["affine"]))
-        return {**data, "pred": self.labels.to_values(stored)}
+        meta = {"original_affine": np.array(geometry["affine"]), "spatial_shape": stored.shape}  # for MONAI Label
+        return {**data, "pred": self.labels.to_values(stored), "image_meta_dict": meta}
 
     def _fill(self, target: np.ndarray, logits: Logits, orders: Sequence[int]) -> None:
         where = [resample.positions(old, new) for old, new in zip(logits.shape, target.shape, strict=True)]
@@ -54,6 +58,7 @@ class Restored(Transform):
                 x = resample.support(where[0][xs], logits.shape[0])
                 local = [where[0][xs] - x[0], where[1][ys] - y[0], where[2][zs] - z[0]]
                 target[xs, ys, zs] = self.labels.decide(resample.at(read(*x), local, orders)).cpu().numpy()
+            del read  # frees this column's sums before the next one's are made
 
 
 def _split(size: int, count: int) -> list[slice]:

@@ -1,0 +1,74 @@
+"""The memory that predicting a large CT with many classes takes, from its file to the prediction's."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import torch
+
+from rankwise.plan.labels import Labels
+from rankwise.plan.plan import Plan
+from rankwise_tools import catalogue, phantoms
+from rankwise_tools.launch import bundle_command
+
+SHAPE = (512, 512, 600)
+CLASSES = 100
+PATCH = [64, 64, 64]
+# Overlap costs time but no memory.
+OVERLAP = 0
+
+
+def _write_model(folder: Path) -> None:
+    """One convolution that picks the class nearest to a voxel's value, so that the right answer is known."""
+    values = torch.arange(CLASSES, dtype=torch.float32)
+    folder.mkdir()
+    torch.save({"weight": 2 * values.view(-1, 1, 1, 1, 1), "bias": -(values**2)}, folder / "model.pt")
+    network = {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": CLASSES, "kernel_size": 1}
+    labels = Labels.of_dataset({}, range(CLASSES))
+    plan = Plan("dynunet_ddp", ["CT"], labels, "RAS", [1.0] * 3, "cubic", [{"scheme": "none"}], PATCH, 1, network)
+    plan.save(folder / "plan.json")
+
+
+def _volume() -> np.ndarray:
+    x, y, z = (np.arange(size, dtype=np.int16) // 16 for size in SHAPE)
+    return np.asfortranarray((x[:, None, None] + 3 * y[:, None] + 7 * z) % CLASSES)
+
+
+def run() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        _write_model(root / "models")
+        phantoms.save(root / "images" / "ct.nii.gz", _volume(), np.diag([-1.0, -1.0, 1.0, 1.0]))
+        options = {
+            "dataset_dir": root / "images",
+            "checkpoint": root / "models" / "model.pt",
+            "output_dir": root / "out",
+        }
+        options |= {"overlap": OVERLAP, "device": "cpu", "precision": "fp32"}
+        started = time.perf_counter()
+        command = bundle_command(catalogue.config_files("dynunet_ddp", "inference"), options)
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            raise RuntimeError("The prediction failed; its message is above.")
+        prediction: Any = nib.load(root / "out" / "ct.nii.gz")
+        wrong = int((np.asarray(prediction.dataobj) != _volume()).sum())
+    return {
+        "shape": SHAPE,
+        "classes": CLASSES,
+        "peak_resident_gib": round(usage.ru_maxrss / 2**20, 2),
+        "all_logits_gib": round(np.prod(SHAPE) * CLASSES * 4 / 2**30, 1),
+        "wrong_voxels": wrong,
+        "seconds": round(seconds),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(run(), indent=2))
