@@ -9,6 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+import torch
+
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.launch import free_port
@@ -23,6 +26,7 @@ CONTEXT.set_forkserver_preload(
 # Small enough for a step to take milliseconds.
 TINY = {"epochs": 2, "steps_per_epoch": 5, "global_batch_size": 4, "val_interval": 1, "precision": "fp32"}
 TINY_NETWORK = {"network_def#filters": [4, 8, 8, 8, 8, 8]}
+SLOW_STEPS = {"+train#handlers": [{"_target_": "parts.Pace", "seconds": 0.3}]}
 
 
 def _rank(function, arguments, environment, log):
@@ -72,7 +76,7 @@ class Job:
     @property
     def error(self):
         """The last message of a job that failed on every rank."""
-        assert all(self.codes), self.output
+        assert all(self.codes) and "rankwise: error: " in self.output, self.output
         return self.output.rpartition("rankwise: error: ")[2]
 
     def wait(self, timeout=180):
@@ -95,11 +99,11 @@ class Job:
         return self
 
 
-def wait_until(condition, timeout=120):
+def wait_until(condition, timeout=120, pause=0.02):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def start_ranks(function, *arguments, ranks=1, environment=None):
@@ -164,3 +168,33 @@ def status(folder):
 
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+
+
+def mishap(kind, step, tmp_path, rank=0, group="train"):
+    """An overlay whose mishap happens only in the first run that uses it."""
+    handler = {"_target_": "parts.Mishap", "kind": kind, "step": step, "rank": rank, "once": str(tmp_path / "struck")}
+    return {f"+{group}#handlers": [handler]}
+
+
+def assert_same_run(folder, reference):
+    assert [(r["step"], r["loss"], r["lr"]) for r in records(folder)] == [
+        (r["step"], r["loss"], r["lr"]) for r in records(reference)
+    ]
+    assert records(folder, "validation") == records(reference, "validation")
+    for name in ("model.pt", "model_final.pt"):
+        ours, theirs = (torch.load(run / "models" / name, weights_only=True) for run in (folder, reference))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
+    except psutil.NoSuchProcess:
+        return True
+
+
+def bundle_words(data, output, overlay=None, **flags):
+    """What follows `python` to start the run that `train` starts."""
+    files = configs(overlay={**TINY_NETWORK, **(overlay or {})})
+    flags = {"dataset_dir": data, "output_dir": output, **TINY, **flags}
+    return ["-m", "monai.bundle", "run", f"--config_file={files!r}", *as_flags(flags)]

@@ -1,6 +1,7 @@
 """A user's own components, for overlays in tests."""
 
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -85,3 +86,11 @@ class Pace:
 
     def attach(self, engine):
         engine.add_event_handler(Events.ITERATION_STARTED, lambda: time.sleep(self.seconds))
+
+
+class FillSharedMemory(Transform):
+    """Makes this loader worker's shared memory run out, as a small /dev/shm does."""
+
+    def __call__(self, data):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        return data

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 from rankwise.engine.gradient import autocast
 from rankwise.engine.inferer import SlidingWindow
 from rankwise.engine.objective import Objective
-from rankwise.networks.accelerate import accelerate
+from rankwise.networks.accelerate import accelerate, tune_process
 from rankwise.networks.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
@@ -45,6 +45,8 @@ class _CaseEvaluator(SupervisedEvaluator):
             state.epoch = state.max_epochs = max(global_epoch, 1)
             state.iteration, state.metrics = 0, {}
             self.fire_event(Events.STARTED)
+            if self.job.device.type == "cpu":
+                tune_process()
             for network in (self.network, *self.other_networks):
                 check_patch_size(network, self.loader.plan.patch_size)
                 accelerate(network, self.job.device)

@@ -120,6 +120,10 @@ class Trainer(SupervisedTrainer):
                 self.fire_event(Events.INTERRUPT)
                 raise
 
+    def interrupt(self) -> None:
+        """Federated learning's way to abort a round."""
+        self.terminate()
+
     def _set_up(self) -> None:
         job, loader, options = self.job, self.loader, self.job.options
         ranks, batch = loader.training_ranks, loader.global_batch_size

@@ -11,6 +11,7 @@ from ignite.engine import Events
 from tqdm import tqdm
 
 import rankwise
+from rankwise.config import parser
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_json
@@ -44,6 +45,9 @@ def validation_record(trainer: Trainer) -> Record | None:
 class MetricsWriter:
     """Writes `metrics.jsonl` and TensorBoard's events, and in `run.json` the options and each start of the run."""
 
+    def __init__(self) -> None:
+        self.provenance = parser.provenance()
+
     def attach(self, trainer: Trainer) -> None:
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
@@ -62,7 +66,7 @@ class MetricsWriter:
         start = {"time": time.strftime("%Y-%m-%d %H:%M:%S"), "step": state.iteration, "ranks": world.current().size}
         start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
         run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
-        write_json(job.output_dir / "run.json", run)
+        write_json(job.output_dir / "run.json", {**run, **self.provenance})
 
     def _after_epoch(self, trainer: Trainer) -> None:
         if record := validation_record(trainer):
@@ -104,7 +108,7 @@ class ProgressLogger:
             seconds=round((now - self.began) / (state.iteration - self.first) * (self.total - state.iteration))
         )
         text = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}/{self.total}: loss {loss:.4f}, "
-        text += f"{speed:.3g} samples/s, {left} left"
+        text += f"{speed:.4g} samples/s, {left} left"
         self.bar.set_description_str(text, refresh=False)
         self.bar.update()
         if line_is_due:

@@ -71,6 +71,10 @@ class Planner:
 
     def prepare(self) -> None:
         """Read and check the data, and settle the plan. All ranks must call this."""
+        if self.task == "train" and self.data.given[0] is not None and self._stored():
+            self.plan()  # a host that goes on training the bundle's model, on cases of its own
+            self.confirm()
+            return
         plan = self._from_data() if self.task == "train" and not self.options.plan else self._from_file()
         self._apply_options(plan)
         self._plan, self._is_prepared = plan, True

@@ -61,8 +61,9 @@ class SwinRules:
         plan = self._plan(found.channels, found.labels)
         if self.normalization["scheme"] == "window" and not self._looks_like_ct(found):
             # A Hounsfield window would flatten MR, and CT spacing would blur small structures.
-            logger.warning("The data is not CT, so it keeps its spacing and is z-scored. Else pass --modality CT.")
-            plan.normalization = [{"scheme": "zscore"} for _ in found.channels]
+            scheme = "zscore" if found.labels else "rescale"  # pre-training corrupts with noise from 0 to 1
+            logger.warning("The data is not CT, so it gets %s and keeps its spacing. Else pass --modality CT.", scheme)
+            plan.normalization = [{"scheme": scheme} for _ in found.channels]
             spacings = zip(*(record.spacing for record in found.records.values()), strict=True)
             plan.spacing = self.spacing and [sorted(axis)[len(axis) // 2] for axis in spacings]
         return plan

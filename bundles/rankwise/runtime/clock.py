@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,10 +57,3 @@ class Mark:
             return later.time - self.time
         later.event.synchronize()
         return float(self.event.elapsed_time(later.event)) / 1000
-
-
-def seconds_without_a_core() -> float:
-    """How long this thread has been ready to run while the kernel ran something else. 0 where that is not told."""
-    with suppress(OSError), open("/proc/thread-self/schedstat") as file:
-        return int(file.read().split()[1]) / 1e9
-    return 0.0

@@ -111,6 +111,7 @@ def _hook(kind: type[BaseException], error: BaseException, trace: TracebackType 
     if not any("monai.bundle" in frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace)):
         sys.__excepthook__(kind, error, trace)  # the script's own error, not a bundle's
         return
+    sys.stderr = sys.__stderr__  # torch.distributed's hook, around ours, holds output back until we return
     message, first = first_cause(describe(error))
     if first and remedy(error) is None:
         with suppress(OSError):

@@ -80,7 +80,7 @@ class Watchdog:
                 pulse.request_stop("the launcher died")
             progress = self._talk_to_other_ranks()
             stuck, self.seen_progress = progress == self.seen_progress, progress
-            if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if world.board() else 1.0):
+            if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if self.has_unsaved_work else 2.0):
                 self.fail("The launcher died. Run the same command again to continue.", True)
             if self._lasted("stopping", bool(pulse.stop_reason) and not self.has_unsaved_work, UNSAVED_STOP_SECONDS):
                 self.stop_now(str(pulse.stop_reason))
