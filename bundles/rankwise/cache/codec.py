@@ -1,6 +1,7 @@
 """Items as JSON and arrays, so that nothing is ever unpickled."""
 
 import enum
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -19,6 +20,7 @@ class NotStorable(TypeError):
 def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
     """`paths` are the item's source files. They are stored by position, so that a moved dataset keeps its entries."""
     arrays: list[np.ndarray] = []
+    tidied = [_tidy(path) for path in paths]
 
     def keep(array: np.ndarray) -> int:
         if array.dtype.hasobject or array.dtype.names:
@@ -31,11 +33,11 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
             case enum.Enum():
                 return {"enum": [type(value).__module__, type(value).__name__, value.name]}
             case MetaTensor():
-                # `Invertd` matches transforms by id(), which means nothing in another process.
-                history = _without_ids(value.applied_operations)
                 if value.pending_operations:
                     raise NotStorable("a tensor with lazy operations pending")
-                return {"meta_tensor": [walk(value.as_tensor()), walk(dict(value.meta)), walk(history)]}
+                return {
+                    "meta_tensor": [walk(value.as_tensor()), walk(dict(value.meta)), walk(value.applied_operations)]
+                }
             case torch.Tensor():
                 tensor = value.detach().cpu()
                 plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
@@ -46,15 +48,20 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 return {"scalar": keep(np.asarray(value))}
             case str() if value in paths:
                 return {"source": paths.index(value)}
+            case str() if value in tidied:
+                return {"tidied_source": tidied.index(value)}
             case None | bool() | int() | float() | str():
                 return value
             case dict():
+                if TraceKeys.ID in value and TraceKeys.CLASS_NAME in value:
+                    # `Invertd` matches transforms by id(), which means nothing in another process.
+                    value = {**value, TraceKeys.ID: TraceKeys.NONE}
                 return {"dict": [[walk(key), walk(inner)] for key, inner in value.items()]}
             case list():
                 return [walk(inner) for inner in value]
             case torch.Size():
                 return {"size": list(value)}
-            case tuple():
+            case tuple() if not hasattr(value, "_fields"):
                 return {"tuple": [walk(inner) for inner in value]}
             case slice():
                 return {"slice": walk([value.start, value.stop, value.step])}
@@ -64,6 +71,8 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 return {"bytes": value.hex()}
             case torch.dtype():
                 return {"torch_dtype": str(value).removeprefix("torch.")}
+            case torch.device():
+                return {"device": str(value)}
             case np.dtype():
                 return {"numpy_dtype": value.str}
             case type() if issubclass(value, np.generic):
@@ -73,10 +82,9 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
     return walk(item), arrays
 
 
-def _without_ids(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: TraceKeys.NONE if key == TraceKeys.ID else _without_ids(inner) for key, inner in value.items()}
-    return [_without_ids(inner) for inner in value] if isinstance(value, list) else value
+def _tidy(path: str) -> str:
+    """A path as `LoadImage` records it."""
+    return str(Path(os.path.expanduser(path)))
 
 
 def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any:
@@ -104,6 +112,7 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any
         "array": lambda index: arrays[index],
         "scalar": lambda index: arrays[index][()],
         "source": lambda index: paths[index],
+        "tidied_source": lambda index: _tidy(paths[index]),
         "dict": lambda pairs: {walk(key): walk(value) for key, value in pairs},
         "size": torch.Size,
         "tuple": lambda body: tuple(walk(body)),
@@ -111,6 +120,7 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any
         "path": lambda body: Path(walk(body)),
         "bytes": bytes.fromhex,
         "torch_dtype": lambda name: getattr(torch, name),
+        "device": torch.device,
         "numpy_dtype": np.dtype,
         "numpy_type": lambda name: np.dtype(name).type,
     }

@@ -1,6 +1,7 @@
 """Replacements for MONAI's `CacheDataset` that keep one memory-mapped copy of each case on a node."""
 
 import copy
+import inspect
 import logging
 import os
 import shutil
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from monai.data import Dataset, MetaTensor
-from monai.transforms import Compose, RandomizableTrait, Transform
+import torch
+from monai.data import CacheDataset, Dataset, MetaTensor, get_track_meta
+from monai.transforms import Compose, OneOf, RandomizableTrait, RandomOrder, SomeOf, Transform
 from torch.utils.data import DistributedSampler
 
 from rankwise.cache import codec, fingerprint
@@ -26,6 +28,10 @@ from rankwise.runtime import world
 from rankwise.runtime.spread import spread
 
 logger = logging.getLogger(__name__)
+
+
+# They tune how `CacheDataset` fills memory and change no item, so a config may keep them.
+CACHE_DATASET_ARGUMENTS = set(inspect.signature(CacheDataset.__init__).parameters)
 
 
 def _is_random(transform: Any) -> bool:
@@ -48,6 +54,7 @@ class SharedCacheDataset(Dataset):
     Args:
         cache_dir: left out, `$RANKWISE_CACHE` or the user's cache folder.
         enabled: False stores nothing and transforms an item every time.
+        unused: `CacheDataset`'s other arguments, such as `cache_rate`, are accepted and have no effect.
     """
 
     def __init__(
@@ -56,21 +63,28 @@ class SharedCacheDataset(Dataset):
         transform: Sequence[Callable] | Callable | None = None,
         cache_dir: str | os.PathLike | None = None,
         enabled: bool = True,
+        **unused: Any,
     ) -> None:
-        super().__init__(data, transform)
+        if unknown := sorted(set(unused) - CACHE_DATASET_ARGUMENTS):
+            raise UserError(f"{type(self).__name__} has no argument {unknown[0]}. It takes data, transform, cache_dir.")
+        is_choice = isinstance(transform, OneOf | SomeOf | RandomOrder)  # a `Compose` that cannot be run in parts
+        super().__init__(data, Compose([transform]) if is_choice else transform)  # type: ignore[list-item]
         steps = self.transform.transforms
         self.cached_steps = next((index for index, step in enumerate(steps) if _is_random(step)), len(steps))
         self.store = Store(cache_dir)
-        self.enabled = enabled
+        self.enabled = enabled and self.cached_steps > 0
         self.keys: dict[int, tuple[str, list[str]]] = {}
         self.stored_bytes = 0
         self.run_token: str | None = None
+        self.recipe = "for one run"
+        if not self.enabled:
+            return
         try:
             settings = [self.transform.map_items, self.transform.unpack_items, self.transform.lazy]
+            settings += [get_track_meta(), torch.get_default_dtype()]
             self.recipe = fingerprint.of_transforms([steps[: self.cached_steps], settings, self.transform.overrides])
         except fingerprint.NoFingerprint as error:
             warnings.warn(f"A transform has no fingerprint ({error}), so it is cached for this run only.", stacklevel=2)
-            self.recipe = "for one run"
             self._use_run_folder(uuid.uuid4().hex)
 
     def _use_run_folder(self, token: str) -> None:
@@ -178,8 +192,9 @@ class PartitionedCacheDataset(SharedCacheDataset):
         data: Sequence,
         transform: Sequence[Callable] | Callable | None = None,
         cache_dir: str | os.PathLike | None = None,
+        **unused: Any,
     ) -> None:
-        super().__init__(data, transform, cache_dir)
+        super().__init__(data, transform, cache_dir, **unused)
         self.world = world.current()
 
     def shard(self) -> range:
@@ -189,7 +204,7 @@ class PartitionedCacheDataset(SharedCacheDataset):
         return range(self.world.rank, len(self.data), self.world.size)
 
     def __len__(self) -> int:
-        for frame, _ in zip(traceback.walk_stack(sys._getframe(1)), range(4), strict=False):
+        for frame, _ in zip(traceback.walk_stack(sys._getframe(1)), range(8), strict=False):
             sampler = frame[0].f_locals.get("self")
             if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
                 raise UserError(

@@ -1,26 +1,35 @@
 """Cache keys: digests of files, of transforms with their arguments and code, and of the versions behind them."""
 
+import dis
 import enum
 import functools
 import hashlib
+import importlib.metadata
 import json
 import logging
+import operator
 import os
 import re
 import sys
 import sysconfig
 import time
 import types
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import ImageReader
+from monai.transforms import Compose, TraceableTransform
 
 from rankwise.cache.store import MAGIC, Store
 from rankwise.datalist.images import companions
 
 LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel")
+# MONAI's readers for other formats, and the distributions that do their work.
+READERS = {"ITKReader": "itk", "PydicomReader": "pydicom", "NrrdReader": "pynrrd", "PILReader": "pillow"}
 # The parts of this package that decide what an entry holds.
 OWN_SOURCES = ("datalist/images.py", "datalist/survey.py", "plan/labels.py", "cache/codec.py")
 OWN_SOURCES += ("transforms/preprocess.py", "transforms/resample.py")
@@ -65,10 +74,10 @@ def of_item(item: Any, transforms: str, store: Store | None) -> tuple[str, list[
             return [[str(key), walk(value[key])] for key in sorted(value, key=str)]
         if isinstance(value, list | tuple):
             return [walk(inner) for inner in value]
-        if isinstance(value, str | os.PathLike) and _names_a_file(os.fspath(value)):
+        if isinstance(value, str | os.PathLike) and _names_a_file(path := os.path.expanduser(value)):
             paths.append(os.fspath(value))
-            return [Path(value).name, [of_file(part, store) for part in companions(Path(value))]]
-        return _Describer()(value)
+            return [Path(path).name, [of_file(part, store) for part in companions(Path(path))]]
+        return _description(value)
 
     return digest(transforms, walk(item)), paths
 
@@ -79,19 +88,27 @@ def _names_a_file(text: str) -> bool:
 
 
 def of_transforms(transforms: Any) -> str:
+    return digest(of_package(), _description(transforms))
+
+
+def _description(value: Any) -> Any:
     try:
-        return digest(of_package(), _Describer()(transforms))
-    except RecursionError:
-        raise NoFingerprint("it is nested too deeply") from None
+        return _Describer()(value)
+    except NoFingerprint:
+        raise
+    except Exception as error:  # looking into an arbitrary object runs its code
+        raise NoFingerprint(f"reading it raised {type(error).__name__}") from error
 
 
 @functools.cache
 def _library_version(module_name: str) -> str | None:
     """What stands for the code of Python, this package or an installed library. None for a user's own module."""
     top = module_name.partition(".")[0]
-    if top == "rankwise" or top in LIBRARIES:
+    if top in LIBRARIES:
         return "in the package's digest"
     file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    if top == "rankwise":
+        return of_file(Path(file), None)
     if top in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib"))):
         return "python"
     if re.search(r"(site|dist)-packages", file):
@@ -124,7 +141,7 @@ class _Describer:
                 return str(value)
             case re.Pattern():
                 return [self(value.pattern), value.flags]
-            case logging.Logger():
+            case logging.Logger() | ImportError():  # the latter is MONAI's stand-in for a package that is absent
                 return None
             case list() | tuple():
                 return [self(inner) for inner in value]
@@ -133,11 +150,8 @@ class _Describer:
             case dict() | types.MappingProxyType():
                 return [[self(key), self(inner)] for key, inner in value.items()]
             case torch.Tensor():
-                return [
-                    str(value.dtype),
-                    self(value.detach().cpu().double().numpy()),
-                    self(getattr(value, "meta", None)),
-                ]
+                raw = value.as_subclass(torch.Tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+                return self([value.dtype, value.shape, raw.numpy(), getattr(value, "meta", None)])
             case np.ndarray() if not value.dtype.hasobject:
                 return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
             case functools.partial():
@@ -148,40 +162,54 @@ class _Describer:
                 return self(value.__func__)
             case property():
                 return self(value.fget)
+            case functools.cached_property():
+                return self(value.func)
+            case operator.itemgetter() | operator.attrgetter() | operator.methodcaller():
+                return self(value.__reduce__())
             case types.CodeType():
-                return [sys.version_info[:2], value.co_code.hex(), value.co_names, self(value.co_consts)]
+                code = [value.co_code, value.co_exceptiontable, value.co_names, value.co_varnames, value.co_consts]
+                return self([sys.version_info[:2], *code])
             case types.ModuleType():
-                return [value.__name__, _library_version(value.__name__)]
+                file = getattr(value, "__file__", None)
+                return [value.__name__, _library_version(value.__name__) or (file and of_file(Path(file), None))]
+            case types.MethodDescriptorType() | types.WrapperDescriptorType():
+                return [value.__name__, self(value.__objclass__)]
             case types.BuiltinFunctionType():
                 return [value.__qualname__, self(getattr(value, "__self__", None))]
             case types.FunctionType():
                 return self._function(value)
             case type():
                 return self._class(value)
+        if hasattr(value, "__dict__") and all(map(_keeps_state_in_dict, type(value).__mro__[:-1])):
+            return [self(type(value)), self(_state_of(value))]
         if callable(value) and hasattr(value, "__wrapped__"):
             return self(value.__wrapped__)
-        return self._instance(value)
+        raise NoFingerprint(f"it holds a {type(value).__name__}, whose state cannot be read")
 
     def _function(self, function: types.FunctionType) -> Any:
         version = _library_version(function.__globals__.get("__name__", ""))
         if version and "<" not in function.__qualname__ and _library_version(function.__module__ or ""):
             return [function.__module__, function.__qualname__, version]
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        names = sorted(_names_in(function.__code__))
+        names = sorted({name for code in _codes_in(function.__code__) for name in code.co_names})
         # A config's expressions share one dictionary of everything built so far; only what they name matters.
         used = {name: function.__globals__[name] for name in names if name in function.__globals__}
         if "__local_refs" in used:
-            texts = _texts_in(function.__code__)
+            texts = [constant for code in _codes_in(function.__code__) for constant in code.co_consts]
             used["__local_refs"] = {id: value for id, value in used["__local_refs"].items() if id in texts}
-        for module in [
-            v for v in used.values() if isinstance(v, types.ModuleType) and not _library_version(v.__name__)
-        ]:
-            used |= {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
-        imported = [of_file(path, None) for name in names if name not in used and (path := _own_module_file(name))]
+        imported = list(_imported_by(function))
+        # Of a user's own modules, follow the members that the code names, down through packages.
+        modules = [value for value in (*used.values(), *cells, *imported) if _is_own_module(value)]
+        for module in modules:
+            members = {name: vars(module)[name] for name in names if name in vars(module)}
+            used |= {f"{module.__name__}.{name}": member for name, member in members.items()}
+            modules += [member for member in members.values() if _is_own_module(member) and member not in modules]
         return self([function.__code__, function.__defaults__, function.__kwdefaults__, cells, used, imported])
 
     def _class(self, kind: type) -> Any:
         if version := _library_version(kind.__module__):
+            with suppress(KeyError, importlib.metadata.PackageNotFoundError):
+                version += importlib.metadata.version(READERS[kind.__name__])
             return [kind.__module__, kind.__qualname__, version]
         members = {
             name: member
@@ -190,27 +218,40 @@ class _Describer:
         }
         return [kind.__qualname__, self(members), self(kind.__bases__)]
 
-    def _instance(self, value: Any) -> Any:
-        kinds = type(value).__mro__[:-1]
-        written_in_python = all(kind.__flags__ & (1 << 9) and not vars(kind).get("__slots__") for kind in kinds)
-        if not hasattr(value, "__dict__") or not written_in_python:
-            raise NoFingerprint(f"it holds a {type(value).__name__}, whose state cannot be read")
-        return [self(type(value)), self(dict(sorted(vars(value).items())))]
+
+def _state_of(instance: Any) -> dict[str, Any]:
+    state = dict(vars(instance))
+    if isinstance(instance, Compose):
+        state.pop("R", None)  # it always has a generator, which only its random members would draw from
+    if isinstance(instance, ImageReader):
+        state = {name: inner for name, inner in state.items() if name not in ("filenames", "has_series")}  # last read
+    if isinstance(instance, TraceableTransform):
+        state["_tracing"] = instance.tracing  # kept in a thread-local object that appears on first use
+    return dict(sorted(state.items()))
 
 
-def _own_module_file(name: str) -> Path | None:
-    """The source of a user's module that a function imports in its body."""
-    return next(
-        (path for folder in sys.path if (path := Path(folder, f"{name}.py")).is_file() and "lib/python" not in folder),
-        None,
-    )
+def _keeps_state_in_dict(kind: type) -> bool:
+    is_heap_type, members = kind.__flags__ & (1 << 9), vars(kind)
+    is_written_in_c = not is_heap_type or isinstance(members.get("__new__"), types.BuiltinFunctionType)
+    return not is_written_in_c and not members.get("__slots__")
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return set(code.co_names).union(*inner)
+def _is_own_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and not _library_version(value.__name__)
 
 
-def _texts_in(code: types.CodeType) -> set[str]:
-    inner = [_texts_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return {constant for constant in code.co_consts if isinstance(constant, str)}.union(*inner)
+def _imported_by(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """The modules that a function imports in its body."""
+    for code in _codes_in(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError):
+                    yield __import__(step.argval, function.__globals__, None, members.argval or (), level.argval)
+
+
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_in(constant)

@@ -1,6 +1,7 @@
 """What only MONAI's config parser knows. It offers no hook, so it is found on the call stack; tests pin that."""
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Collection
@@ -59,3 +60,17 @@ def resolved_config(id: str) -> Any:
         return json.loads(json.dumps(value, default=lambda other: f"<{type(other).__name__}>", skipkeys=True))
 
     return describe(id)
+
+
+def value_of(id: str) -> Any:
+    """The value of an id that nothing refers to, such as one that MONAI or a host application adds. None if absent."""
+    config = current()
+    return config.get_parsed_content(id) if config and id in config else None
+
+
+def provenance() -> dict[str, Any]:
+    """What `rankwise pack` needs to know of a run: its config with overlays and overrides, and where its code lay."""
+    config = current()
+    tree = {id: value for id, value in (config.get() if config else {}).items() if id != "_meta_"}
+    text = json.dumps(tree, default=lambda other: f"<{type(other).__name__}>", skipkeys=True)
+    return {"config": json.loads(text), "python_path": [os.path.abspath(folder) for folder in sys.path]}

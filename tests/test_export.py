@@ -1,0 +1,63 @@
+import shutil
+
+import pytest
+import torch
+
+import harness
+from rankwise import UserError
+from rankwise_tools import trained
+from rankwise_tools.export import export
+
+
+def sample(run, batch):
+    (model,) = trained.find_models(str(run))
+    image = torch.rand(
+        batch, model.plan.in_channels, *model.plan.patch_size, generator=torch.Generator().manual_seed(5)
+    )
+    with torch.no_grad():
+        return image, model.network()[0](image)
+
+
+def test_torchscript_gives_the_networks_logits(reference_run, tmp_path):
+    export(str(reference_run), str(tmp_path), "torchscript")
+    extra = {"plan.json": ""}
+    image, expected = sample(reference_run, batch=2)
+    torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts", _extra_files=extra)(image), expected)
+    assert extra["plan.json"] == (reference_run / "models/plan.json").read_bytes()
+
+
+def test_an_export_that_differs_is_not_written(reference_run, tmp_path, monkeypatch):
+    class Moody(torch.nn.Module):
+        def forward(self, image):
+            return image + float(image.flatten()[0])  # a trace takes the number for a constant
+
+    monkeypatch.setattr(trained.Trained, "network", lambda _: (Moody(), True))
+    with pytest.raises(UserError, match="differs from the network"):
+        export(str(reference_run), str(tmp_path), "torchscript")
+    assert not harness.files_in(tmp_path)
+
+
+def test_bad_arguments_are_named(reference_run, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="--format"):
+        export(str(reference_run), format="tflite")
+    with pytest.raises(UserError, match=r"no .*model\.pt"):
+        export(str(tmp_path), format="torchscript")
+    monkeypatch.setattr("rankwise_tools.export.ONNX_PACKAGES", ("absent_package",))
+    with pytest.raises(UserError, match="pip install"):
+        export(str(reference_run))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bundle", ["dynunet_ddp", "swin_unetr_btcv"])
+def test_both_formats_give_the_networks_logits(bundle, dataset, reference_run, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    if bundle == "dynunet_ddp":
+        shutil.copytree(reference_run / "models", tmp_path / "models")
+    else:
+        harness.start("train", dataset, tmp_path, bundle=bundle, quick=True, epochs=1, steps_per_epoch=1).succeed()
+    export(str(tmp_path))
+    image, expected = sample(tmp_path, batch=1)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "models/model.onnx").run(None, {"image": image.numpy()})
+    for result in (torch.from_numpy(logits), torch.jit.load(tmp_path / "models/model.ts")(image)):
+        torch.testing.assert_close(result, expected, atol=2e-3, rtol=0)
+    assert b"site-packages" not in (tmp_path / "models/model.onnx").read_bytes()

@@ -1,0 +1,100 @@
+"""The configs of a packed bundle: the bundle's own, with the run's recipe and without its paths or its machine."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from rankwise.config import schema
+from rankwise.errors import UserError
+from rankwise.files import read_json
+from rankwise_tools.own_code import texts_in
+from rankwise_tools.trained import Trained
+
+Config = dict[str, Any]
+
+# Besides paths: what belongs to the run's data, machine or host application, and not to its recipe.
+LOCAL = {
+    *("fold", "group_pattern", "modality", "label_coding", "cache_mode", "device", "precision", "compile"),
+    *("num_workers", "resume", "checkpoint_interval_seconds", "max_minutes", "hang_timeout_seconds", "profile_steps"),
+    *("backend", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "displayable_configs"),
+    *("train", "validate", "options", "initialize", "run", "finalize"),
+}
+# What inference must do as validation did.
+PREDICTING = ("imports", "overlap", "tta", "largest_component", "preprocessing", "inferer", "postprocessing")
+
+
+def _tidy(tree: Any) -> Any:
+    """References as people write them. The parser has turned each # into ::."""
+    if isinstance(tree, dict):
+        return {key: _tidy(inner) for key, inner in tree.items()}
+    if isinstance(tree, list):
+        return [_tidy(inner) for inner in tree]
+    return re.sub(r"@\w+(::\w+)+", lambda id: id[0].replace("::", "#"), tree) if isinstance(tree, str) else tree
+
+
+def _references(tree: Any) -> set[str]:
+    return {id for _, text in texts_in(tree) if text.startswith(("$", "@")) for id in re.findall(r"@(\w+)", text)}
+
+
+def _training(base: Config, model: Trained, overlay: str | None) -> Config:
+    specs = schema.load("options")["properties"]
+    paths = {name for name, spec in specs.items() if spec.get("format") in ("path", "paths")}
+    ran = _tidy(model.run.get("config", {}))
+    ran |= {name: value for name, value in model.options.items() if name in base}
+    config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | paths}}
+    config |= model.chosen
+    predicting = {id: part for id, part in ran.get("validate", {}).items() if id in ("inferer", "postprocessing")}
+    config["validate"] = {**base["validate"], **predicting}
+    if model.options.get("plan"):
+        config["plan"] = "$@bundle_root + '/models/plan.json'"
+    if overlay:
+        parser = ConfigParser(json.loads(json.dumps(config)))
+        for id, value in read_json(Path(overlay)).items():
+            if id.startswith("+"):
+                raise UserError(f"{overlay} appends to {id[1:]}. For packing, give the whole value instead.")
+            parser[id] = value
+        config = parser.get()
+    # What only a path option or a local handler used, such as the folder of the data, stays behind.
+    while unused := config.keys() - base.keys() - specs.keys() - _references(config) - _import_ids(config):
+        config = {id: value for id, value in config.items() if id not in unused}
+    return config
+
+
+def _import_ids(config: Config) -> set[str]:
+    return {id.partition("#")[0] for id, text in texts_in(config) if text.startswith(("$import ", "$from "))}
+
+
+def _inference(config: Config, base: Config, training: Config, needs_network_def: bool) -> Config:
+    before, ran = {**base, **base["validate"]}, {**training, **training["validate"]}
+    ids = {*PREDICTING, *_import_ids(training)}
+    config = config | {id: ran[id] for id in sorted(ids) if id in ran and ran[id] != before.get(id)}
+    if needs_network_def:
+        config["network_def"] = training["network_def"]
+    while missing := (_references(config) - config.keys()) & (training.keys() - LOCAL):
+        config |= {id: training[id] for id in sorted(missing)}
+    for name in re.findall(r"@options\.(\w+)", json.dumps(config)):  # else it would have the schema's default
+        if name in training and name not in config:
+            config |= {name: training[name], "options": {**config["options"], name: f"@{name}"}}
+    return config
+
+
+def packed_configs(
+    bundle: Path, model: Trained, checkpoints: list[str], needs_network_def: bool, overlay: str | None
+) -> dict[str, Config]:
+    """By file name. `checkpoints` are the paths in the packed bundle of the models to average."""
+    names = ("train", "multi_gpu_train", "evaluate", "multi_gpu_evaluate", "inference")
+    files = [bundle / "configs" / f"{name}.json" for name in names]
+    configs = {file.name: read_json(file) for file in files if file.is_file()}
+    base = configs["train.json"]
+    training = configs["train.json"] = _training(base, model, overlay)
+    ensemble = [f"$@bundle_root + '/{path}'" for path in checkpoints] if len(checkpoints) > 1 else None
+    if "inference.json" in configs:
+        inference = _inference(configs["inference.json"], base, training, needs_network_def)
+        configs["inference.json"] = inference | {"checkpoint": ensemble}
+    if "evaluate.json" in configs:  # the split names cases, so it stays behind, and every case is scored
+        chosen = {name: training.pop(name) for name in ("tta", "largest_component") if name in training}
+        configs["evaluate.json"] |= {"fold": "all", "checkpoint": ensemble, **chosen}
+    return configs
