@@ -39,7 +39,7 @@ def zoo_section(cases, random):
 def zoo_bundle(cases):
     """MONAI's engines and handlers, under the zoo's ids, with its handler lists sliced by rank."""
     loss = "$monai.handlers.from_engine(['loss'], first=True)"
-    own_folder = "$f'{@output_dir}/rank_{dist.get_rank()}'"
+    own_folder = "$@output_dir + '/rank_' + str(dist.get_rank())"
     engine = {"device": "cpu", "network": "@network"}
     train = zoo_section(cases[:6], random=True) | {
         "handlers": [

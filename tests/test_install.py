@@ -21,7 +21,9 @@ needs_hatchling = pytest.mark.skipif(not importlib.util.find_spec("hatchling"), 
 
 def test_every_bundle_has_its_place_in_the_wheel_and_names_the_projects_dependencies():
     sources = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["sources"]
-    dependencies = {Requirement(text).name for text in PROJECT["project"]["dependencies"]} - {"monai", "torch"}
+    # One with a marker only makes something faster.
+    dependencies = {r.name for r in map(Requirement, PROJECT["project"]["dependencies"]) if not r.marker}
+    dependencies -= {"monai", "torch"}
     for name, folder in catalogue.shipped().items():
         assert sources[f"bundles/{name}"] == f"rankwise_tools/bundles/{name}"
         metadata = json.loads((folder / "configs/metadata.json").read_text())

@@ -46,8 +46,8 @@ def _training(base: Config, model: Trained, overlay: str | None) -> Config:
     ran |= {name: value for name, value in model.options.items() if name in base}
     config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | paths}}
     config |= model.chosen
-    predicting = {id: part for id, part in ran.get("validate", {}).items() if id in ("inferer", "postprocessing")}
-    config["validate"] = {**base["validate"], **predicting}
+    for group in ("train", "validate"):  # the rest of these is wiring, a host's cases or the user's handlers
+        config[group] = base[group] | {id: part for id, part in ran.get(group, {}).items() if id in PREDICTING}
     if model.options.get("plan"):
         config["plan"] = "$@bundle_root + '/models/plan.json'"
     if overlay:
@@ -68,7 +68,9 @@ def _import_ids(config: Config) -> set[str]:
 
 
 def _inference(config: Config, base: Config, training: Config, needs_network_def: bool) -> Config:
-    before, ran = {**base, **base["validate"]}, {**training, **training["validate"]}
+    before, ran = (
+        side | {id: part for id, part in side["validate"].items() if part != f"@{id}"} for side in (base, training)
+    )
     ids = {*PREDICTING, *_import_ids(training)}
     config = config | {id: ran[id] for id in sorted(ids) if id in ran and ran[id] != before.get(id)}
     if needs_network_def:

@@ -17,12 +17,13 @@ from rankwise.errors import UserError
 from rankwise.files import read_json, write_json
 from rankwise.handlers.progress import step_record, validation_record
 from rankwise.outputs.metrics import Record, read_records, scalars
-from rankwise.runtime import world
+from rankwise.runtime import pulse, world
 
 logger = logging.getLogger(__name__)
 
 SEND_SECONDS = 5.0
 PATIENCE_SECONDS = 15.0  # the longest that training waits for the tracker, once at its start and once at its end
+SQLITE_PATIENCE_SECONDS = 120.0  # a new database that is left in the middle of its set-up stays broken
 MOST_METRICS = 1000  # in one request
 
 
@@ -34,7 +35,8 @@ class Tracker:
     """
 
     def __init__(self) -> None:
-        self.uri = parser.value_of("tracking_uri")
+        uri = parser.value_of("tracking_uri")
+        self.uri = uri and (os.environ.get("MLFLOW_TRACKING_URI") or str(uri))  # the order of MONAI's own handler
         self.experiment = str(parser.value_of("experiment_name") or "monai_experiment")
         self.run_name = parser.value_of("run_name")
         self.run_id: str | None = None
@@ -59,7 +61,10 @@ class Tracker:
         self.ended, self.tried = threading.Event(), threading.Event()
         self.sender = threading.Thread(target=self._keep_sending, name="tracker", daemon=True)
         self.sender.start()
-        self.tried.wait(PATIENCE_SECONDS)  # loader workers are forked next, better not in the middle of an import
+        # Loader workers are forked next, better not in the middle of an import.
+        deadline = time.monotonic() + (SQLITE_PATIENCE_SECONDS if self.uri.startswith("sqlite") else PATIENCE_SECONDS)
+        while not self.tried.wait(1) and time.monotonic() < deadline:
+            pulse.beat()
 
     def _add(self, record: Record | None) -> None:
         if record:
@@ -95,7 +100,7 @@ class Tracker:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or self.uri)  # the order of MONAI's own handler
+        client = MlflowClient(self.uri)
         self.last_steps: dict[str, int] = {}
         if self.run_id and self._has_run(client):
             client.update_run(self.run_id, "RUNNING")
