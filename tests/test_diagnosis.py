@@ -42,6 +42,8 @@ WAITING, SLOW = rank(compute=50, waiting=50), rank(compute=100)
         ([HUNGRY], {"cache_exceeds_memory": True}, "data", "does not fit in memory"),
         ([{**HUNGRY, "without_a_core": 40}], {"workers": 4}, "data", "a core for each"),
         ([{**HUNGRY, "without_a_core": 40}], {}, "contention", "40%"),
+        ([{**HUNGRY, "without_a_core": 25}], {}, "data", "60%"),
+        ([rank(compute=30, waiting=70), rank(compute=100, without_a_core=25)], {}, "straggler", "Rank 1"),
         ([rank(compute=60, communication=40)] * 2, {}, "communication", "global_batch_size"),
         ([WAITING, WAITING, SLOW, WAITING], {}, "straggler", "Rank 2 is slow, and the others wait 50%"),
         ([WAITING, rank(compute=50, other=50)], {}, "straggler", "Rank 1"),
@@ -170,7 +172,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_in_the_log(dataset, tmp_path)
 @pytest.mark.parametrize(("asked", "recorded", "ranks"), [(2, 2, 2), (50, 8, 1)])
 def test_the_profiler_records_the_steps_asked_for(dataset, tmp_path, asked, recorded, ranks):
     job = train(dataset, tmp_path, profile_steps=asked, ranks=ranks, **STEPS).succeed()
-    assert "Warning" not in job.output
+    assert job.output.count("The profiler's traces are in") == 1
     for number in range(ranks):
         events = json.loads((tmp_path / "profile" / f"rank_{number}.json").read_text())["traceEvents"]
         assert sum(event["name"].startswith("Optimizer.step") for event in events) == recorded

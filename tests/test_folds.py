@@ -18,7 +18,7 @@ import harness
 from harness import losses, records, status
 from rankwise.files import read_json, write_json
 from rankwise.outputs import scores
-from rankwise_tools import jobs
+from rankwise_tools import jobs, phantoms
 from rankwise_tools.arguments import as_flags
 
 
@@ -45,8 +45,8 @@ def forking_main(words):
     harness.cli_main(words)
 
 
-def folds(*words, environment=None, main=forking_main, **flags):
-    words = ["folds", "dynunet_ddp", *words, *as_flags(flags)]
+def folds(*words, bundle="dynunet_ddp", environment=None, main=forking_main, **flags):
+    words = ["folds", bundle, *words, *as_flags(flags)]
     return harness.start_ranks(main, words, environment=lambda _: environment or {})
 
 
@@ -112,6 +112,26 @@ def test_experiments_of_which_one_fails(recipe, tmp_path):
     assert "Out-of-fold scores of slow" in (tmp_path / "cv/report.html").read_text()
 
 
+@pytest.mark.slow
+def test_pretraining_has_a_loss_to_report_and_nothing_to_score(dataset, tmp_path):
+    flags = {"dataset_dir": dataset / "imagesTr", "epochs": 1, "steps_per_epoch": 2, "global_batch_size": 2}
+    flags["patch_size"] = "32,64,32"
+    job = folds("--quick", bundle="swin_unetr_pretrain", folds=0, output_dir=tmp_path, **flags).succeed()
+    loss = f"{records(tmp_path / 'fold_0', 'validation')[-1]['loss']:.4f}"
+    assert f"loss {loss}" in job.output and loss in (tmp_path / "fold_0/report.html").read_text()
+    assert "incomplete" not in (tmp_path / "logs/fold_0.log").read_text()
+
+
+@pytest.mark.slow
+def test_brats_regions_are_scored_and_drawn(tmp_path):
+    data = phantoms.write_brats(tmp_path / "data", 5, shape=(40, 40, 32))
+    flags = {"dataset_dir": data, "epochs": 1, "steps_per_epoch": 2, "patch_size": "32,32,64"}
+    folds("--quick", "--tta", bundle="swin_unetr_brats", folds=0, output_dir=tmp_path / "cv", **flags).succeed()
+    summary = read_json(tmp_path / "cv/summary.json")
+    assert list(summary["dice"]) == ["TC", "WT", "ET"] and "--tta true" in summary["command"]
+    assert "TC + WT + ET" in (tmp_path / "cv/fold_0/report.html").read_text()
+
+
 def test_a_dry_run_prints_the_schedule_and_writes_nothing(recipe, tmp_path):
     machine = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "RANKWISE_CACHE": tmp_path / "cache"}
     shown = folds("--dry_run", environment=machine, slots=2, output_dir=tmp_path / "cv", **recipe).succeed().output
@@ -160,7 +180,8 @@ def test_hippocampus_on_two_slots_survives_a_kill(real_data, tmp_path):
     overlay = harness.configs(overlay={**harness.TINY_NETWORK, "+preprocessing#transforms": [tally]})[-1]
     flags = {"dataset_dir": real_data / "Task04_Hippocampus", "output_dir": (root := tmp_path / "cv"), "slots": 2}
     flags |= {"overlay": overlay, "epochs": 4, "steps_per_epoch": 5, "global_batch_size": 1, "overlap": 0}
-    environment = {"PYTHONPATH": harness.TESTS, "RANKWISE_CACHE": tmp_path / "cache"}
+    search_path = os.pathsep.join(str(harness.ROOT / folder) for folder in ("tests", "bundles", "tools"))
+    environment = {"PYTHONPATH": search_path, "RANKWISE_CACHE": tmp_path / "cache"}
     first = folds(environment=environment, main=harness.cli_main, **flags)
     harness.wait_until(lambda: len(losses(root / "fold_1")) > 7 or first.codes != [None], timeout=300)
     queue = psutil.Process(first.processes[0].pid)

@@ -48,7 +48,7 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data)
-        if self.lasttag in ("td", "th"):
+        if self.lasttag in ("td", "th") and data.strip():
             self.rows[-1].append(data)
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,12 +69,12 @@ def folds(
         raise UserError("Pass --output_dir with a folder for the runs.")
     root = Path(output_dir or "OUTPUT_DIR").expanduser().absolute()
     at_once, ranks = slots and count("slots", slots), nproc and count("nproc", nproc)
-    max_seconds = math.inf if max_minutes is None else 60 * number("max_minutes", max_minutes)
+    deadline = math.inf if max_minutes is None else time.monotonic() + 60 * number("max_minutes", max_minutes)
     base = Study("", str(catalogue.find(bundle)), switch("quick", quick), overlay, overrides, switch("tta", tta))
     if collect:
         return _collect(root, _with_moved_data(studies.load(root), overrides))
     if job is not None:
-        return _run_one(root, job, ranks, max_seconds)
+        return _run_one(root, job, ranks, deadline)
     planned = _plan(base, experiments, folds, check_data=not (dry_run or slurm))
     if slurm:
         return _write_job_array(root, planned, ranks or 1, at_once, dry_run)
@@ -83,7 +84,7 @@ def folds(
         return _print_schedule(root, work, places)
     with _holding(root):
         studies.save(root, planned)
-        jobs = _run(root, work, places, max_seconds)
+        jobs = _run(root, work, places, deadline)
         complete = [s for s in planned if all(jobs[s.job_name(fold)].state == "finished" for fold in s.folds)]
         if complete and not any(job.state in ("stopped", "waiting") for job in jobs.values()):
             _collect(root, complete)
@@ -96,7 +97,8 @@ def _plan(base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[
         overrides = {**base.overrides, **own}
         if taken := {"fold", "output_dir", "checkpoint"} & {*overrides}:
             raise UserError(f"Each job gets its own {taken.pop()}, so leave it out. Choose folds with --folds 0,1.")
-        study = Study(name, base.bundle, base.quick, base.overlay, overrides, base.tta)
+        tta = switch("tta", overrides.pop("tta", base.tta))
+        study = Study(name, base.bundle, base.quick, base.overlay, overrides, tta)
         usable = study.find_folds(check_data)
         if not usable:
             raise UserError("This data has no fold with cases on both sides. Add cases, or correct its split.")
@@ -146,21 +148,21 @@ def _holding(root: Path) -> Iterator[None]:
         lease.release()
 
 
-def _run(root: Path, work: Work, places: list[Slot], max_seconds: float) -> dict[str, Job]:
+def _run(root: Path, work: Work, places: list[Slot], deadline: float) -> dict[str, Job]:
     jobs = {
         name: Job(name, study.commands(root, fold, places[0].ranks), root / "logs" / f"{name}.log")
         for name, (study, fold) in work.items()
     }
-    Queue(places, max_seconds).run(list(jobs.values()))
+    Queue(places, deadline).run(list(jobs.values()))
     return jobs
 
 
-def _run_one(root: Path, name: str, ranks: int | None, max_seconds: float) -> None:
+def _run_one(root: Path, name: str, ranks: int | None, deadline: float) -> None:
     work = _work(studies.load(root))
     if name not in work:
         raise UserError(f"{root} has no job {name!r}. Set --job to one of {', '.join(work)}.")
     work = {name: work[name]}
-    _exit_unless_finished(_run(root, work, _places(work, 1, ranks), max_seconds))
+    _exit_unless_finished(_run(root, work, _places(work, 1, ranks), deadline))
 
 
 def _exit_unless_finished(jobs: dict[str, Job]) -> None:

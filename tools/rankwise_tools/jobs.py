@@ -62,11 +62,11 @@ def _say(text: str) -> None:
 
 
 class Queue:
-    """A job that fails frees its slot for the next. A stop signal, or `max_seconds`, stops those that run."""
+    """A job that fails frees its slot for the next. A stop signal, or the monotonic `deadline`, stops all."""
 
-    def __init__(self, slots: Sequence[Slot], max_seconds: float = math.inf) -> None:
+    def __init__(self, slots: Sequence[Slot], deadline: float = math.inf) -> None:
         self.slots = slots
-        self.deadline = time.monotonic() + max_seconds
+        self.deadline = deadline
         self.running: dict[int, tuple[Job, subprocess.Popen]] = {}
 
     @property
@@ -86,7 +86,7 @@ class Queue:
                 if time.monotonic() - shown > PROGRESS_SECONDS:
                     shown = time.monotonic()
                     for job, _ in self.running.values():
-                        print(f"{job.name}: {last_words(job.log)}", flush=True)
+                        print(f"{job.name}: {last_words(job.log) or 'starting'}", flush=True)
                 time.sleep(0.1)
         finally:
             self.deadline = 0

@@ -27,7 +27,9 @@ job=$!
 # Slurm warns this script alone before the time is up. The job then saves and exits with 75.
 trap 'warned=1; kill -USR1 $job' USR1
 trap 'kill -TERM $job' TERM
-while wait $job; status=$?; kill -0 $job 2>/dev/null; do :; done
+while kill -0 $job 2>/dev/null; do wait $job; done
+wait $job
+status=$?
 
 if [ -n "$warned" ] && [ $status -ne 0 ]; then
     scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"

@@ -66,7 +66,7 @@ class Study:
             (run / SCORES / "source.json").unlink(missing_ok=True)
             flags = {name: value for name, value in self.overrides.items() if name != "plan"}  # the run has its own
             flags |= {"fold": fold, "output_dir": run / SCORES, "checkpoint": [str(run / WEIGHTS)]}
-            flags |= {"save_predictions": True, "tta": self.tta}
+            flags |= {"save_predictions": True, **({"tta": True} if self.tta else {})}
             yield bundle_command(self.configs("evaluate", ranks), flags)
             write_json(run / SCORES / "source.json", self._source(run))
 

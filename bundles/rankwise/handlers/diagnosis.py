@@ -2,7 +2,6 @@
 
 import logging
 import time
-import warnings
 from typing import Any
 
 import torch
@@ -130,9 +129,7 @@ class Profiler:
             self._finish(trainer)
         elif trainer.state.iteration == self.first:
             self.profiler = torch.profiler.profile()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
-                self.profiler.start()
+            self.profiler.start()
 
     def _finish(self, trainer: Trainer) -> None:
         if self.profiler is None:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-STEP_PARTS = ("data", "compute", "communication", "waiting", "other")
+STEP_PARTS = ("data", "compute", "communication", "waiting", "saving", "other")
 PARTS = ("start_up", "data", "compute", "communication", "waiting", "validating", "saving", "other")
 
 # Shares of the time in steps. Healthy runs stay well below these.
@@ -32,11 +32,15 @@ def diagnose(ranks: Sequence[Seconds], run: Circumstances) -> tuple[str, str]:
     step = max(statistics.fmean(sum(rank[part] for part in STEP_PARTS) for rank in ranks), 1e-9)
     shares = [{part: seconds / step for part, seconds in rank.items()} for rank in ranks]
     mean = {part: statistics.fmean(rank[part] for rank in shares) for part in STEP_PARTS}
+    busy = [rank["data"] + rank["compute"] + rank["other"] for rank in shares]
+    slowest = busy.index(max(busy))
+    # With an uneven batch most ranks may be the slow ones, so the measure is the mean wait and not the median.
+    lag = busy[slowest] - statistics.fmean(busy[:slowest] + busy[slowest + 1 :] or busy)
     # A cause comes before what it looks like: shared cores make a slow rank, and a slow rank makes the others wait.
-    if sentence := _contention(shares, mean, run):
+    if sentence := _contention(shares, mean["data"], lag, run):
         return "contention", sentence
-    if sentence := _straggler(shares, run):
-        return "straggler", sentence
+    if lag > WAITING_SHARE:
+        return "straggler", _straggler(shares, slowest, lag, run)
     if mean["data"] > DATA_SHARE and run.cache_exceeds_memory:
         return "data", (
             f"The run is data-bound ({mean['data']:.0%} of the time) because the cache does not fit in memory: put "
@@ -63,27 +67,23 @@ def diagnose(ranks: Sequence[Seconds], run: Circumstances) -> tuple[str, str]:
     )
 
 
-def _contention(shares: Sequence[Seconds], mean: Seconds, run: Circumstances) -> str | None:
+def _contention(shares: Sequence[Seconds], data: float, lag: float, run: Circumstances) -> str | None:
     if run.device_is_shared:
         return "Another job is using this job's GPU: give each its own, as `rankwise folds --slots` does."
     starved = [number for number, rank in enumerate(shares) if rank["without_a_core"] > WITHOUT_A_CORE_SHARE]
-    if not starved or (run.workers and mean["data"] > DATA_SHARE):  # then the rivals are its own busy workers
+    worst = min(max(rank["without_a_core"] for rank in shares), 1)
+    if not starved or max(data, lag) > 2 * worst:  # then the greater part of the loss has another cause
+        return None
+    if run.workers and data > DATA_SHARE:  # the rivals are its own busy workers
         return None
     whose = "The cores" if len(starved) == len(shares) else f"The cores of rank {', '.join(map(str, starved))}"
-    worst = min(max(rank["without_a_core"] for rank in shares), 1)
     return (
         f"{whose} are shared with another job, or with too many ranks and workers ({worst:.0%} of the time is spent "
         "waiting for one): give each job cores of its own, as `rankwise folds --slots` does."
     )
 
 
-def _straggler(shares: Sequence[Seconds], run: Circumstances) -> str | None:
-    busy = [rank["data"] + rank["compute"] + rank["other"] for rank in shares]
-    slowest = busy.index(max(busy))
-    # With an uneven batch most ranks may be the slow ones, so the measure is the mean wait and not the median.
-    lag = busy[slowest] - statistics.fmean(busy[:slowest] + busy[slowest + 1 :] or busy)
-    if lag <= WAITING_SHARE:
-        return None
+def _straggler(shares: Sequence[Seconds], slowest: int, lag: float, run: Circumstances) -> str:
     if run.slots[slowest] > min(run.slots):
         remedy = f"it has more patches, so make global_batch_size a multiple of {len(shares)}"
     elif shares[slowest]["data"] - min(rank["data"] for rank in shares) > lag / 2:

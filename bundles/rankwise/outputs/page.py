@@ -30,9 +30,12 @@ dt { font-size: .85rem } dd { margin: 0; font-size: 1.25rem; font-weight: 600 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 12px; font-size: .85rem; margin: 4px 0 }
 .legend i { display: inline-block; width: .75em; height: .75em; border-radius: 2px; margin-right: 4px }
 .table { overflow: auto; max-height: 440px }
-table { border-collapse: collapse; width: 100%; font-size: .9rem; font-variant-numeric: tabular-nums }
-th, td { padding: 4px 10px; text-align: right; white-space: nowrap; border-bottom: 1px solid #eef0f2 }
+table { border-collapse: collapse; width: 100%; font-size: .85rem; font-variant-numeric: tabular-nums }
+th, td { padding: 4px 7px; text-align: right; white-space: nowrap; border-bottom: 1px solid #eef0f2 }
 th { position: sticky; top: 0; background: #fff } tr > :first-child { text-align: left }
+td:first-child { white-space: normal; min-width: 11em } .short td:first-child { min-width: 0 }
+.halves { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); gap: 10px }
+.words td:first-child { white-space: nowrap; min-width: 0 }
 .words td, .words th { text-align: left } .words td + td { white-space: normal; width: 100% }
 """
 
@@ -64,8 +67,8 @@ def table(head: Sequence[Any], rows: Iterable[Sequence[Any]], kind: str = "") ->
     return tag("div", tag("table", tag("tr", *(tag("th", cell) for cell in head)), *body), kind=f"table {kind}")
 
 
-def cards(*content: Html) -> Html:
-    return tag("div", *content, kind="cards") if any(content) else Html()
+def cards(*content: Html, kind: str = "cards") -> Html:
+    return tag("div", *content, kind=kind) if any(content) else Html()
 
 
 def section(title: str, *content: Html) -> Html:

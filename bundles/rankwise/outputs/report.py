@@ -32,7 +32,9 @@ def write_report(folder: Path, output: Path | None = None, status: Mapping[str, 
         page.section("Where the time went", _time_split(run)),
         page.section("Cases, worst first", case_table(run.rows)),
         page.section("Starts and restarts", _starts(run)),
-        page.section("Plan and options", page.cards(_settings("plan", run.plan), _settings("option", run.options))),
+        page.section(
+            "Plan and options", page.cards(_settings("plan", run.plan), _settings("option", run.options), kind="halves")
+        ),
     )
 
 
@@ -118,7 +120,7 @@ def _time_split(run: Run) -> Html:
     ]
     return page.cards(
         charts.stacked_bars("Since the last start", series, "seconds", "rank"),
-        page.table(["rank", *names, "wall, s"], rows, "wide"),
+        page.table(["rank", *names, "wall, s"], rows, "wide short"),
     )
 
 
@@ -151,4 +153,4 @@ def _settings(title: str, values: Mapping[str, Any]) -> Html:
         for name, value in values.items()
         if value is not None
     ]
-    return page.table([title, "value"], rows, "words wide" if title == "plan" else "words") if rows else Html()
+    return page.table([title, "value"], rows, "words") if rows else Html()

@@ -61,9 +61,10 @@ def cut(case: Mapping[str, Any], labels: Labels) -> Slice:
     spacing = np.array(grids[0].oriented("RAS").spacing)
     axis = int(spacing.argmax()) if spacing.max() > 2 * spacing[2] else 2
     others = tuple(other for other in range(3) if other != axis)
-    counts = ((truth != 0) & (truth != IGNORED)).sum(axis=others)
-    if not counts.any():
-        counts = (prediction != 0).sum(axis=others)
+    coarse = tuple(slice(None, None, 1 if at == axis else max(size // 128, 1)) for at, size in enumerate(truth.shape))
+    for mask in (truth[coarse], truth, prediction):  # a coarse look is enough for all but the smallest labels
+        if (counts := ((mask != 0) & (mask != IGNORED)).sum(axis=others)).any():
+            break
     index = int(counts.argmax()) if counts.any() else len(counts) // 2
     places = (_nearest(image.shape[axis], len(counts))[index], index, index)
     planes = [
