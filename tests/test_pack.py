@@ -177,6 +177,14 @@ def test_a_recipe_that_would_leak_is_refused_until_an_overlay_mends_it(value, re
     assert training["extra_transforms"] == [] and "root" not in training
 
 
+def test_paths_written_into_a_copied_bundle_stay_behind(reference_run, tmp_path):
+    mine = shutil.copytree(catalogue.find("dynunet_ddp"), tmp_path / "mine")
+    for path in (mine / "configs/train.json", mine / "configs/inference.json"):
+        path.write_text(json.dumps(read(path) | {"dataset_dir": "/data/site/scans"}))
+    bundle = unpack(reference_run, tmp_path, bundle=str(mine))
+    assert not any("/data/site" in path.read_text() for path in bundle.glob("configs/*"))
+
+
 def test_class_names_stay_text(reference_run, tmp_path):
     run = Path(shutil.copytree(reference_run, tmp_path / "run"))
     plan = run / "models/plan.json"

@@ -10,11 +10,14 @@ from monai.bundle import ConfigParser
 from rankwise.config import schema
 from rankwise.errors import UserError
 from rankwise.files import read_json
+from rankwise_tools import catalogue
 from rankwise_tools.own_code import texts_in
 from rankwise_tools.trained import Trained
 
 Config = dict[str, Any]
 
+OPTIONS = schema.load("options")["properties"]
+PATHS = {name for name, spec in OPTIONS.items() if spec.get("format") in ("path", "paths")}
 # Besides paths: what belongs to the run's data, machine or host application, and not to its recipe.
 LOCAL = {
     *("fold", "group_pattern", "modality", "label_coding", "cache_mode", "device", "precision", "compile"),
@@ -40,11 +43,9 @@ def _references(tree: Any) -> set[str]:
 
 
 def _training(base: Config, model: Trained, overlay: str | None) -> Config:
-    specs = schema.load("options")["properties"]
-    paths = {name for name, spec in specs.items() if spec.get("format") in ("path", "paths")}
     ran = _tidy(model.run.get("config", {}))
     ran |= {name: value for name, value in model.options.items() if name in base}
-    config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | paths}}
+    config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | PATHS}}
     config |= model.chosen
     for group in ("train", "validate"):  # the rest of these is wiring, a host's cases or the user's handlers
         config[group] = base[group] | {id: part for id, part in ran.get(group, {}).items() if id in PREDICTING}
@@ -58,7 +59,7 @@ def _training(base: Config, model: Trained, overlay: str | None) -> Config:
             parser[id] = value
         config = parser.get()
     # What only a path option or a local handler used, such as the folder of the data, stays behind.
-    while unused := config.keys() - base.keys() - specs.keys() - _references(config) - _import_ids(config):
+    while unused := config.keys() - base.keys() - OPTIONS.keys() - _references(config) - _import_ids(config):
         config = {id: value for id, value in config.items() if id not in unused}
     return config
 
@@ -90,6 +91,9 @@ def packed_configs(
     names = ("train", "multi_gpu_train", "evaluate", "multi_gpu_evaluate", "inference")
     files = [bundle / "configs" / f"{name}.json" for name in names]
     configs = {file.name: read_json(file) for file in files if file.is_file()}
+    defaults = read_json(catalogue.shipped()["dynunet_ddp"] / "configs" / "train.json")
+    for config in configs.values():  # a user's copy of a bundle may have their paths written in
+        config |= {name: defaults.get(name) for name in PATHS & config.keys()}
     base = configs["train.json"]
     training = configs["train.json"] = _training(base, model, overlay)
     ensemble = [f"$@bundle_root + '/{path}'" for path in checkpoints] if len(checkpoints) > 1 else None
