@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
+import pytest
 
 import forms
 import harness
@@ -146,3 +147,11 @@ def test_a_patient_on_both_sides_of_a_listed_fold_is_named(tmp_path):
     (tmp_path / "cases.csv").write_text("\n".join(["image,label,fold,patient", *rows]))
     (problem,) = Data(read_options(dataset_dir=tmp_path)).inspection.problems
     assert str(problem).startswith("case_000: its patient is that of case_001")
+
+
+@pytest.mark.parametrize(("modality", "channels", "doubts"), [(None, ["channel_0"], 1), (" CT. ", ["CT"], 0)])
+def test_ct_that_is_not_called_so_is_noticed(modality, channels, doubts, tmp_path):
+    forms.folders(tmp_path, {name: (image - 1000, *rest) for name, (image, *rest) in forms.organs(2).items()})
+    found = Data(read_options(dataset_dir=tmp_path, modality=modality)).inspection
+    assert found.channels == channels
+    assert sum("pass --modality CT" in problem.message for problem in found.problems) == doubts

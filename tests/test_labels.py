@@ -45,6 +45,11 @@ def test_labels_that_cannot_work(description, message):
         Labels.of_dataset(description, ())
 
 
+def test_a_tie_goes_to_the_first_class_and_nan_to_the_background():
+    logits = torch.tensor([[0, 0, 0], [0, 1, torch.nan], [0, 1, 0]])
+    assert Labels.of_dataset({}, [0, 1, 2]).decide(logits).tolist() == [0, 1, 0]
+
+
 def test_regions_are_painted_in_their_order():
     declared = {"background": 0, "whole": [1, 2, 3], "core": [2, 3], "tip": 3, "ignore": 4}
     labels = Labels.of_dataset({"labels": declared, "regions_class_order": [1, 2, 3]}, ())

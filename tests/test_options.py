@@ -166,3 +166,11 @@ def test_the_manuals_defaults_are_the_configs():
     recipes = [json.loads((catalogue.find(bundle) / "configs/train.json").read_text()) for bundle in bundles]
     for name, *shown in rows:
         assert shown == [json.dumps(recipe[name]).strip('"') if name in recipe else "" for recipe in recipes], name
+
+
+@pytest.mark.parametrize("change", [{"patch_size": [32.0, 32, 32]}, {"spacing": [1, float("nan"), 1]}], ids=str)
+def test_a_plans_numbers_are_taken_strictly(reference_run, change):
+    plan = json.loads((reference_run / "models/plan.json").read_text())
+    schema.validate(plan, "plan", "plan.json")
+    with pytest.raises(UserError, match=f"At {next(iter(change))}"):
+        schema.validate(plan | change, "plan", "plan.json")

@@ -20,17 +20,26 @@ from rankwise_tools.launch import bundle_command
 
 SHAPE = (512, 512, 600)
 CLASSES = 100
-PATCH = [64, 64, 64]
+PATCH = [64, 32, 20]
 # Overlap costs time but no memory.
 OVERLAP = 0
 
 
+class Nearest(torch.nn.Module):
+    """Favours the class nearest to a voxel's value, so that the right answer is known."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values = torch.nn.Parameter(torch.arange(CLASSES, dtype=torch.float32).view(-1, 1, 1, 1))
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(-(self.values**2), 2 * self.values, image)
+
+
 def _write_model(folder: Path) -> None:
-    """One convolution that picks the class nearest to a voxel's value, so that the right answer is known."""
-    values = torch.arange(CLASSES, dtype=torch.float32)
     folder.mkdir()
-    torch.save({"weight": 2 * values.view(-1, 1, 1, 1, 1), "bias": -(values**2)}, folder / "model.pt")
-    network = {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": CLASSES, "kernel_size": 1}
+    torch.save(Nearest().state_dict(), folder / "model.pt")
+    network = {"_target_": "benchmarks.large_volume.Nearest"}
     labels = Labels.of_dataset({}, range(CLASSES))
     plan = Plan("dynunet_ddp", ["CT"], labels, "RAS", [1.0] * 3, "cubic", [{"scheme": "none"}], PATCH, 1, network)
     plan.save(folder / "plan.json")
@@ -38,7 +47,7 @@ def _write_model(folder: Path) -> None:
 
 def _volume() -> np.ndarray:
     x, y, z = (np.arange(size, dtype=np.int16) // 16 for size in SHAPE)
-    return np.asfortranarray((x[:, None, None] + 3 * y[:, None] + 7 * z) % CLASSES)
+    return ((7 * z[:, None, None] + 3 * y[:, None] + x) % CLASSES).T
 
 
 def run() -> dict[str, Any]:

@@ -22,8 +22,8 @@ def _limit_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
 
 
-def _seconds(root: Path, name: str, steps: int = 2, batch: int = 2) -> float:
-    options = {"dataset_dir": root / "data", "cache_dir": root / "cache", "output_dir": root / name, "fold": "all"}
+def _seconds(data: Path, root: Path, name: str, steps: int = 2, batch: int = 2) -> float:
+    options = {"dataset_dir": data, "cache_dir": root / "cache", "output_dir": root / name, "fold": "all"}
     options |= {"epochs": 1, "steps_per_epoch": steps, "global_batch_size": batch, "device": "cpu"}
     command = bundle_command(catalogue.config_files("dynunet_ddp", quick=True), options)
     started = time.perf_counter()
@@ -31,20 +31,26 @@ def _seconds(root: Path, name: str, steps: int = 2, batch: int = 2) -> float:
     return round(time.perf_counter() - started, 1)
 
 
-def run() -> dict[str, Any]:
-    """A cold start checks and preprocesses every case. A warm one is a new run on the same cache."""
+def run(data_dir: str | None = None) -> dict[str, Any]:
+    """A cold start checks and preprocesses every case. A warm one is a new run on the same cache.
+
+    Args:
+        data_dir: keep the generated cases here, for the next time.
+    """
     result: dict[str, Any] = {"shape": SHAPE, "open_files": OPEN_FILES}
     for count in COUNTS:
         with tempfile.TemporaryDirectory() as folder:
-            root = Path(folder)
-            phantoms.write_decathlon(root / "data", count, SHAPE, vary=0)
-            time.sleep(SETTLED_SECONDS)  # the digests of files that were just written are not remembered
-            result[str(count)] = {"cold_seconds": _seconds(root, "cold"), "warm_seconds": _seconds(root, "warm")}
+            root, data = Path(folder), Path(data_dir or folder, f"{count}_cases").absolute()
+            if not (data / "dataset.json").exists():
+                phantoms.write_decathlon(data, count, SHAPE, vary=0)
+                time.sleep(SETTLED_SECONDS)  # the digests of files that were just written are not remembered
+            result[str(count)] = {f"{name}_seconds": _seconds(data, root, name) for name in ("cold", "warm")}
+            print(result, file=sys.stderr)
             if count == COUNTS[-1]:  # read more cases than files may be open
-                result["train_on_1280_cases_seconds"] = _seconds(root, "many", steps=20, batch=64)
+                result["training_on_1280_cases_seconds"] = _seconds(data, root, "many", steps=20, batch=64)
     result["cold_ratio"] = round(result[str(COUNTS[1])]["cold_seconds"] / result[str(COUNTS[0])]["cold_seconds"], 1)
     return result
 
 
 if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
+    print(json.dumps(run(*sys.argv[1:]), indent=2))

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -9,10 +10,19 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
+from jsonschema.validators import extend
 
 from rankwise.errors import UserError
 
 FOLDER = Path(__file__).parent.parent / "schemas"
+# A plan's numbers are used as they stand, so 32.0 is no integer and NaN no number.
+_STRICT_TYPES = {
+    "integer": lambda _, value: type(value) is int,
+    "number": lambda _, value: type(value) in (int, float) and math.isfinite(value),
+}
+_StrictValidator = extend(
+    Draft202012Validator, type_checker=Draft202012Validator.TYPE_CHECKER.redefine_many(_STRICT_TYPES)
+)
 
 
 @cache
@@ -27,7 +37,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def validate(value: Any, name: str, source: object) -> None:
     """Raise an error that names `source` and the place in it, unless `value` fits the schema `name`."""
-    error = best_match(Draft202012Validator(load(name)).iter_errors(value))
+    validator = _StrictValidator if name == "plan" else Draft202012Validator
+    error = best_match(validator(load(name)).iter_errors(value))
     if error is None:
         return
     place = ".".join(map(str, error.absolute_path)) or "the top level"

@@ -64,6 +64,13 @@ def stray_values(records: dict[str, Record]) -> Iterator[Problem]:
             yield Problem(name, f"it has the label values {stray[:10]}, which hardly any other has. {remedy}", False)
 
 
+def unnamed_ct(records: dict[str, Record]) -> Iterator[Problem]:
+    if np.median([record.minimum for record in records.values()]) < -CT_SHIFT_HU:
+        yield Problem(
+            "dataset", "it has values like air in CT, but no modality. If it is CT, pass --modality CT.", False
+        )
+
+
 def far_off_spacing(spacing: Sequence[float], usual: Sequence[float]) -> bool:
     return bool(np.abs(np.log(np.divide(sorted(spacing), sorted(usual)))).max() > np.log(SPACING_FACTOR))
 

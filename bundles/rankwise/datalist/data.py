@@ -114,6 +114,8 @@ class Data:
         found.channels = self.model_channels or listing.channels or [f"channel_{index}" for index in range(count)]
         found.problems += checks.channel_counts(records, len(found.channels))
         found.problems += checks.outliers(records, found.channels)
+        if not (self.model_channels or listing.channels):
+            found.problems += checks.unnamed_ct(records)
         for step in (self._find_labels, self._find_split):
             try:
                 step(found)

@@ -1,6 +1,5 @@
 """Reading a volume in any supported file form, and turning it to a chosen orientation and back."""
 
-import gzip
 import itertools
 import math
 import os
@@ -18,6 +17,11 @@ from nibabel import orientations
 
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
+
+try:
+    from isal.igzip import GzipFile  # inflates about twice as fast
+except ImportError:
+    from gzip import GzipFile  # type: ignore[assignment]
 
 SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd)$", re.I)
 ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".dcm": "GDCM"}
@@ -100,7 +104,7 @@ def _check_size(path: Path, shape: Sequence[int]) -> None:
 def _open(path: Path, files: ExitStack) -> Any:
     """Whether a file is gzipped is told by its content: browsers unpack downloads and leave the name."""
     file = files.enter_context(open(path, "rb"))  # noqa: SIM115
-    return files.enter_context(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    return files.enter_context(GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +130,7 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
         file_map = {name: nib.FileHolder(f"{path}.mat", file) for name, file in holders.items()}
         image = kind.from_file_map(file_map, mmap=False)
         claimed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
-        if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if isinstance(body, gzip.GzipFile) else 1):
+        if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if isinstance(body, GzipFile) else 1):
             raise UserError(f"{path} is truncated: its header claims {image.shape}, more than it holds. {RESTORE}")
         _check_size(path, image.shape)
         if header_only:

@@ -59,8 +59,10 @@ class Listing:
         names = self.description.get("channel_names") or self.description.get("modality")
         if isinstance(names, dict):
             numbered = all(key.isdigit() for key in names)
-            return [str(names[key]) for key in (sorted(names, key=int) if numbered else names)]
-        return [names] if isinstance(names, str) else names and [str(name).strip() for name in names]
+            names = [names[key] for key in (sorted(names, key=int) if numbered else names)]
+        names = [names] if isinstance(names, str) else names or ()
+        # A stray space or full stop after CT would change how it is normalised.
+        return [unicodedata.normalize("NFKC", str(name)).strip().rstrip(".") for name in names] or None
 
 
 def visible(folder: Path) -> list[Path]:

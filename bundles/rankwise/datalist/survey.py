@@ -39,10 +39,11 @@ class Record:
     label_digest: str = ""
 
 
-def _digest(array: np.ndarray) -> str:
-    digest = hashlib.sha256(str(array.shape).encode())
-    for channel in array:
-        digest.update(np.ascontiguousarray(channel.T).data)
+def _digest(array: np.ndarray, box: list[list[int]], kind: type) -> str:
+    """Outside `box` all is zero, which is most of a brain scan."""
+    digest = hashlib.sha256(str([array.shape, box]).encode())
+    for channel in array[:, *(slice(*side) for side in box)]:
+        digest.update(np.ascontiguousarray(channel.T, kind).data)
     return digest.hexdigest()[:24]
 
 
@@ -66,16 +67,17 @@ def measure(case: Case) -> Record:
                 "Check that it is a label map and not an image."
             )
         array = on_grid.oriented("RAS").array
-        label_digest, mask = _digest(array.astype(np.int32)), array[0] > 0
+        label_digest, mask = _digest(array, images.nonzero_box(array), np.int32), array[0] > 0
     has_foreground = mask is not None and bool(mask.any())
+    box = images.nonzero_box(image.array)
     return Record(
         shape=list(image.shape),
-        cropped_shape=[stop - start for start, stop in images.nonzero_box(image.array)],
+        cropped_shape=[stop - start for start, stop in box],
         spacing=image.spacing,
         intensity=[_intensity(c.T[mask.T if has_foreground and mask is not None else c.T != 0]) for c in image.array],
         has_foreground=has_foreground,
         not_finite=not_finite,
-        image_digest=_digest(image.array),
+        image_digest=_digest(image.array, box, np.float32),
         minimum=float(image.array.min()),
         label_values=values,
         label_digest=label_digest,

@@ -25,7 +25,10 @@ Predictor = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Logits:
-    """A volume's logits, read a column at a time, in ascending runs of at most `most_rows` rows."""
+    """A volume's logits, read a column at a time, in ascending runs of at most `most_rows` rows.
+
+    A read may overwrite what the one before it returned.
+    """
 
     shape: Sequence[int]
     channels: int
@@ -109,7 +112,8 @@ class WindowLogits(Logits):
             while waiting and waiting[0] < stop:
                 x = waiting.pop(0)
                 end = min(x + patch[0], self.shape[0])
-                ring.index_fill_(1, torch.arange(touched, end, device=ring.device) % self.depth, 0)
+                for rows in self._rows(ring, touched, end):
+                    rows.zero_()
                 touched, corners = end, list(itertools.product([x], ys, zs))
                 for first in range(0, len(corners), self.inferer.batch_size):
                     batch = corners[first : first + self.inferer.batch_size]
@@ -117,9 +121,16 @@ class WindowLogits(Logits):
                     for corner, output in zip(batch, outputs, strict=True):
                         self._add(ring, output, corner, [(0, self.shape[0]), y, z])
                     pulse.safe_point()
-            return ring.index_select(1, torch.arange(start, stop, device=ring.device) % self.depth)
+            first_rows, wrapped = self._rows(ring, start, stop)
+            return torch.cat([first_rows, wrapped], dim=1) if wrapped.numel() else first_rows
 
         return read
+
+    def _rows(self, ring: torch.Tensor, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of a run of rows: those up to the ring's end, and those that wrap around."""
+        first = start % self.depth
+        last = first + stop - start
+        return ring[:, first:last], ring[:, : max(last - self.depth, 0)]
 
     def _window(self, image: torch.Tensor, corner: Sequence[int]) -> torch.Tensor:
         sides = list(zip(corner, self.inferer.patch_size, self.shape, strict=True))
@@ -135,10 +146,10 @@ class WindowLogits(Logits):
         x, y, z = (axis[start][part].to(ring.device) for axis, start, part in zip(self.axes, corner, kept, strict=True))
         weights, output = x[:, None, None] * y[:, None] * z, output[(slice(None), *kept)].to(ring.device)
         row, top, left = (start + part.start - low for start, part, (low, _) in zip(corner, kept, spans, strict=True))
-        face, row = ring[:, :, top : top + len(y), left : left + len(z)], row % self.depth
-        before_wrap = min(len(x), self.depth - row)
-        face[:, row : row + before_wrap].addcmul_(output[:, :before_wrap], weights[:before_wrap])
-        face[:, : len(x) - before_wrap].addcmul_(output[:, before_wrap:], weights[before_wrap:])
+        first_rows, wrapped = self._rows(ring[:, :, top : top + len(y), left : left + len(z)], row, row + len(x))
+        cut = first_rows.shape[1]
+        first_rows.addcmul_(output[:, :cut], weights[:cut])
+        wrapped.addcmul_(output[:, cut:], weights[cut:])
 
 
 class SlidingWindow(Inferer):
@@ -175,5 +186,7 @@ class SlidingWindow(Inferer):
             logits = self.lazily(image, lambda batch: network(batch, *args, **kwargs), image.device)
             (rows, height, width), step = logits.shape, logits.most_rows
             read = logits.column((0, height), (0, width))
-            results.append(torch.cat([read(row, min(row + step, rows)) for row in range(0, rows, step)], dim=1))
+            results.append(torch.empty(self.channels, rows, height, width, device=image.device))
+            for row in range(0, rows, step):
+                results[-1][:, row : row + step] = read(row, min(row + step, rows))
         return torch.stack(results)

@@ -14,6 +14,17 @@ from rankwise.limits import MOST_CLASSES
 IGNORED = 255
 
 
+def _first_largest(logits: torch.Tensor) -> torch.Tensor:
+    """`argmax(0)`, which torch does not vectorise on a CPU."""
+    if logits.device.type != "cpu" or logits.dtype != torch.float32:
+        return logits.max(dim=0).indices
+    top, count = logits.amax(dim=0), len(logits)
+    from_end, is_top = torch.zeros_like(top), torch.empty_like(top)
+    for index, channel in enumerate(logits):
+        torch.maximum(from_end, torch.eq(channel, top, out=is_top).mul_(count - index), out=from_end)
+    return (count - from_end) % count
+
+
 @dataclass
 class Labels:
     """Inside rankwise a label is its index in `values`, whose first is the background.
@@ -105,7 +116,7 @@ class Labels:
     def decide(self, logits: torch.Tensor) -> torch.Tensor:
         """From (outputs, ...) logits to label indices."""
         if not self.paint:
-            return logits.max(dim=0).indices.to(torch.uint8)
+            return _first_largest(logits).to(torch.uint8)
         indices = torch.zeros_like(logits[0], dtype=torch.uint8)
         for output, value in self.paint:
             indices.masked_fill_(logits[output] > 0, self.values.index(value))
