@@ -24,6 +24,14 @@ def _is_ours(transform: Callable) -> bool:
     return type(transform).__module__.startswith("rankwise.")
 
 
+def _for_others(sample: Sample) -> Sample:
+    """Other people's transforms expect float32, and may work in place, which on a mapped case is a crash."""
+    copies = {key: sample[key].copy() for key in TENSORS if isinstance(sample.get(key), np.ndarray)}
+    image = copies.get("image", sample["image"])
+    is_array = isinstance(image, np.ndarray)
+    return {**sample, **copies, "image": image.astype(np.float32, copy=False) if is_array else image.float()}
+
+
 def _apply(transforms: Sequence[Callable], sample: Any, seed: int) -> Sample:
     state = np.random.RandomState(seed)
     if not all(map(_is_ours, transforms)):
@@ -34,9 +42,7 @@ def _apply(transforms: Sequence[Callable], sample: Any, seed: int) -> Sample:
         if _is_ours(transform):
             sample = transform(sample)
             continue
-        if isinstance(sample["image"], torch.Tensor):
-            sample["image"] = sample["image"].float()
-        sample = transform(sample)
+        sample = transform(_for_others(sample))
         if isinstance(sample, list):
             if len(sample) != 1:
                 raise UserError(f"{type(transform).__name__} makes several samples from one. Set its num_samples to 1.")

@@ -120,8 +120,14 @@ class RandLowResolutiond(_RandChannels):
 
 def _mean_and_deviation(values: torch.Tensor, count: torch.Tensor | int) -> tuple[torch.Tensor, torch.Tensor]:
     """Of `count` values among zeros. On a CPU `torch.std` is many times slower, and these are normalised already."""
-    mean = values.sum() / count
-    return mean, (values.square().sum() / count - mean.square()).clamp_min(1e-14).sqrt()
+    flat = values.flatten()
+    mean = flat.sum() / count
+    return mean, (flat.dot(flat) / count - mean.square()).clamp_min(1e-14).sqrt()
+
+
+def _nonzero(values: torch.Tensor) -> torch.Tensor:
+    """A mask in the values' own type. On a CPU, making and applying one of booleans is several times slower."""
+    return torch.ne(values, 0, out=torch.empty_like(values))
 
 
 class RandGammad(_RandChannels):
@@ -146,9 +152,10 @@ class NormalizePatchd(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
         for channel in data["image"]:
-            inside = channel.sign().abs_()
+            inside = _nonzero(channel)
             mean, deviation = _mean_and_deviation(channel, inside.sum().clamp_min(1))
-            channel.addcmul_(inside, -mean).div_(torch.where(deviation > 1e-3, deviation, 1))
+            scale = 1 / torch.where(deviation > 1e-3, deviation, 1)
+            torch.addcmul(inside.mul_(-mean * scale), channel, scale, out=channel)
         return data
 
 
@@ -160,7 +167,7 @@ class KeepZerosd(Randomizable, Transform):
         self.channels = channels
 
     def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        inside = [data["image"][index] != 0 for index in self.channels]
+        inside = [_nonzero(data["image"][index]) for index in self.channels]
         for transform in self.transforms:
             if isinstance(transform, Randomizable):
                 transform.set_random_state(state=self.R)
@@ -181,9 +188,8 @@ class LabelsToRegionsd(Transform):
         if not self.regions:
             return data
         label = data["label"][0]
-        masks = label.new_zeros((len(self.regions), *label.shape), dtype=torch.bool)
-        for mask, members in zip(masks, self.regions, strict=True):
+        regions, hits = label.new_zeros((len(self.regions), *label.shape)), torch.empty_like(label)
+        for mask, members in zip(regions, self.regions, strict=True):
             for member in members:
-                mask |= label == member
-        regions = masks.view(torch.uint8)
+                mask += torch.eq(label, member, out=hits)  # vectorised only if the result has the label's type
         return {**data, "label": regions.masked_fill_(label == IGNORED, IGNORED) if self.ignore else regions}

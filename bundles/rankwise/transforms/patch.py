@@ -13,15 +13,21 @@ from torch.nn import functional as F
 from rankwise.cache.store import prefetch
 
 
-def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int]) -> torch.Tensor:
-    """Copy a box out of a (C, x, y, z) array, reading nothing else. What lies outside the array is 0."""
+def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int], flips: Sequence[int] = ()) -> torch.Tensor:
+    """Copy a box out of a (C, x, y, z) array, reading nothing else, and mirror it. What lies outside the array is 0."""
     source = [slice(max(a, 0), max(min(a + n, end), 0)) for a, n, end in zip(start, size, array.shape[1:], strict=True)]
     part = array[(slice(None), *source)]
     result = (np.empty if part.shape[1:] == tuple(size) else np.zeros)((len(array), *size), array.dtype)
     if part.size:
         prefetch(array, source)
-        result[(slice(None), *(slice(s.start - a, s.stop - a) for s, a in zip(source, start, strict=True)))] = part
-    return torch.from_numpy(result)
+        place = [slice(s.start - a, s.stop - a) for s, a in zip(source, start, strict=True)]
+        # Reordering whole rows costs nothing, but NumPy would reverse a row one value at a time.
+        np.flip(result, [axis + 1 for axis in flips if axis != 2])[(slice(None), *place)] = part
+    patch = torch.from_numpy(result)
+    if 2 not in flips:
+        return patch
+    # torch has a vectorised flip for 16-bit integers, but none for half precision.
+    return (patch.view(torch.int16) if patch.dtype == torch.float16 else patch).flip(3).view(patch.dtype)
 
 
 class RandPatchd(Randomizable, Transform):
@@ -57,13 +63,13 @@ class RandPatchd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         start, matrix = self._start(data), self._matrix()
-        arrays = {key: data[key] for key in ("image", "label") if key in data}
+        arrays = {key: np.asarray(data[key]) for key in ("image", "label") if key in data}
+        flips = [axis for axis in self.mirror_axes if self.R.random() < self.mirror_prob]
         if matrix is None:
-            patches = {key: cut(array, start.tolist(), self.size.tolist()) for key, array in arrays.items()}
+            patches = {key: cut(array, start.tolist(), self.size.tolist(), flips) for key, array in arrays.items()}
         else:
+            matrix[:, flips] *= -1
             patches = self._warp(arrays, start + (self.size - 1) / 2, matrix)
-        if flips := [axis + 1 for axis in self.mirror_axes if self.R.random() < self.mirror_prob]:
-            patches = {key: patch.flip(flips) for key, patch in patches.items()}
         return {"name": data.get("name"), **patches}
 
     def _start(self, data: Mapping[str, Any]) -> np.ndarray:

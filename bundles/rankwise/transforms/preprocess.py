@@ -84,7 +84,8 @@ def _standardise(channel: np.ndarray, mask: np.ndarray | None = None) -> None:
     values = channel if mask is None else channel[mask]
     if values.size:
         mean = np.float32(values.mean(dtype=np.float64))
-        deviation = math.sqrt(np.square(values - mean).mean(dtype=np.float64))
+        centred = values - mean
+        deviation = math.sqrt(np.einsum("i,i", centred.ravel(), centred.ravel(), dtype=np.float64) / values.size)
         channel -= mean
         channel /= max(deviation, 1e-8)
     if mask is not None:
@@ -190,6 +191,8 @@ def _survives_halving(channel: torch.Tensor) -> bool:
     low, high = channel.aminmax()
     largest = max(-float(low), float(high))
     sample = channel.flatten()[:: 1 + channel.numel() // 100_000].numpy()
+    if largest == 0:
+        return True  # a missing modality
     return largest < 6e4 and max(largest * 2**-11, 2**-25) <= HALF_TOLERANCE * float(sample.std(dtype=np.float64))
 
 
