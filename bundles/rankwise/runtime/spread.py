@@ -1,5 +1,6 @@
 """Splitting per-case work among ranks and their local processes."""
 
+import ctypes
 import logging
 import sys
 import time
@@ -85,4 +86,6 @@ def spread(
         for turn in range(stride):  # more than one turn only when memory cannot hold a case for every rank
             for part in world.together(do_mine if me.local_rank % stride == turn else list):
                 finished.update(part)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep what the last case took
     return finished
