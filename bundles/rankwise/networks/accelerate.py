@@ -55,7 +55,7 @@ def tune_process() -> None:
         return
     trim_threshold, mmap_threshold = -1, -3  # option numbers, from malloc.h
     libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 2**30)
+    libc.mallopt(mmap_threshold, 2**26)  # larger blocks would fragment the heap by gigabytes
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
