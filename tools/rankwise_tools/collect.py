@@ -47,7 +47,7 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     rows = sorted((row for own in by_fold.values() for row in own), key=lambda row: row["case"])
     scores.write_table(folder / "cases.csv", rows)
     means = {f"fold_{fold}": scores.summarise(own)["mean_dice"] for fold, own in by_fold.items()}
-    summary = scores.summarise(rows) | {"classes": tables.by_class(rows), "folds": means}
+    summary: dict[str, Any] = scores.summarise(rows) | {"classes": tables.by_class(rows), "folds": means}
     summary["mean_dice_over_folds"] = tables.mean_and_deviation(list(means.values()))
     print(f"\n{study.name or 'Out of fold'}, with each fold's last weights: {scores.describe(summary)}.")
     print(tables.as_text(*tables.class_table(rows)))

@@ -114,7 +114,7 @@ def _plan(base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[
 
 def _with_moved_data(planned: list[Study], overrides: dict[str, Any]) -> list[Study]:
     """The labels' places are in the manifest, so data is looked for only if the command says where it is now."""
-    moved = {name: overrides[name] for name in ("dataset_dir", "datalist") if name in overrides}
+    moved: dict[str, Any] = {name: overrides[name] for name in ("dataset_dir", "datalist") if name in overrides}
     for study in planned if moved else ():
         if not all(Path(label).exists() for fold in study.held_out for label in fold.values() if label):
             study.overrides |= moved
