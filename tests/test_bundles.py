@@ -11,7 +11,7 @@ import torch
 
 import harness
 from harness import records, start, train
-from rankwise.networks.build import build_network
+from rankwise.plan.build import build_network
 from rankwise.plan.plan import Plan
 from rankwise_tools import catalogue, phantoms
 

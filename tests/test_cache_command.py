@@ -8,8 +8,8 @@ import pytest
 
 import harness
 from harness import command
-from rankwise.cache.store import Store
 from rankwise.errors import UserError
+from rankwise.store.entries import Store
 from rankwise_tools.cache import cache
 
 MIB = np.zeros(2**20, np.uint8)

@@ -240,7 +240,7 @@ def test_moved_data_keeps_its_entries_and_gives_its_new_paths(cases, tmp_path, m
 @pytest.mark.parametrize("spelling", ["{folder}/label.nii", "~/label.nii"])
 def test_changed_content_is_noticed_at_the_same_size_and_time(spelling, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("rankwise.cache.fingerprint.SETTLED_SECONDS", -1)  # remember digests at once
+    monkeypatch.setattr("rankwise.store.fingerprint.SETTLED_SECONDS", -1)  # remember digests at once
     for value in (1, 2):
         phantoms.save(tmp_path / "new.nii", np.full((4, 4, 4), value, np.uint8), np.eye(4))
         os.utime((tmp_path / "new.nii").replace(tmp_path / "label.nii"), (1, 1))

@@ -179,3 +179,17 @@ def test_a_lease_seen_from_another_node_holds_only_while_it_beats(tmp_path, monk
     assert lost.wait(10)
     heir.release()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_suspended_holder_notices_a_job_that_came_and_went(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
+    lost = threading.Event()
+    lease.Lease(tmp_path, lost.set).acquire()
+    (tmp_path / ".lease").rename(tmp_path / "released")
+    assert lost.wait(10)
+
+
+def test_a_run_that_failed_in_its_first_step_may_start_again_with_other_options(dataset, tmp_path):
+    assert "memory" in train(dataset, tmp_path / "run", overlay=mishap("memory", 1, tmp_path)).wait().error
+    train(dataset, tmp_path / "run", patch_size="8,8,8", epochs=1).succeed()
+    assert len(losses(tmp_path / "run")) == 5

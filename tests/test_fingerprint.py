@@ -17,7 +17,7 @@ from monai import transforms as T
 from monai.bundle import ConfigParser
 
 import harness
-from rankwise.cache.fingerprint import NoFingerprint, of_transforms
+from rankwise.store.fingerprint import NoFingerprint, of_transforms
 
 # For the arguments that have no default.
 ARGUMENTS = {

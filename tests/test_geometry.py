@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 
 import forms
 import rankwise
+from rankwise.datalist.labels import Labels
 from rankwise.outputs.predictions import write_prediction
-from rankwise.plan.labels import Labels
 from rankwise_tools.phantoms import save
 
 LABELS = Labels([0, 205, 420], {"a": [205], "b": [420]})

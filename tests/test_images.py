@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import forms
+from rankwise import filenames
 from rankwise.datalist import images
 from rankwise.datalist.listing import Case
 from rankwise.datalist.survey import measure
@@ -31,7 +32,7 @@ def test_each_form_gives_the_same_voxels_in_the_same_places(form, tmp_path):
     np.testing.assert_array_equal(volume.oriented("RAS").array, ARRAY[None])
     expected = forms.tilted(AFFINE) if form == "oblique" else AFFINE
     np.testing.assert_allclose(volume.oriented("RAS").affine, expected, atol=1e-4)
-    assert images.stem(path) == "скан #1"
+    assert filenames.stem(path) == "скан #1"
     assert images.read_volume(path, header_only=True).array.size == ARRAY.size
 
 
@@ -39,7 +40,7 @@ def test_each_form_gives_the_same_voxels_in_the_same_places(form, tmp_path):
 @pytest.mark.parametrize("share", [0, 0.1, 0.7, 0.99])
 def test_a_truncated_file_is_named(form, share, tmp_path):
     path = forms.FILES[form](tmp_path / "scan", ARRAY, AFFINE)
-    body = max(images.companions(path), key=lambda part: part.stat().st_size)
+    body = max(filenames.companions(path), key=lambda part: part.stat().st_size)
     body.write_bytes(body.read_bytes()[: int(share * body.stat().st_size)])
     with pytest.raises(UserError, match=r"scan\..*again"):
         images.read_volume(path)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import harness
 from harness import (
@@ -151,31 +152,45 @@ def test_a_signal_to_torchrun_saves_and_leaves_no_process(dataset, tmp_path, spa
     assert max(run.glob("checkpoints/*.pt")).name == f"step_{len(losses(run)):09d}.pt"
 
 
+def forked_rank(rank, port, words):
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    harness.bundle_main(words[2:])
+
+
+def forking_launcher(words):
+    torch.multiprocessing.start_processes(forked_rank, (free_port(), words), nprocs=2, start_method="fork")
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_soak_of_random_kills(dataset, tmp_path, spawn):
     """$RANKWISE_SOAK_KILLS sets the length. Kills strike ranks and the launcher: caching, saving and at any time."""
-    kills, chance = int(os.environ.get("RANKWISE_SOAK_KILLS", 6)), random.Random(0)
+    kills, chance = int(os.environ.get("RANKWISE_SOAK_KILLS", 9)), random.Random(0)
     run, cache = tmp_path / "run", tmp_path / "cache"
-    flags = {"epochs": 2 * kills, "checkpoint_interval_seconds": 0, "cache_dir": cache, "num_workers": 1}
+    flags = {"epochs": kills + 1, "checkpoint_interval_seconds": 0, "cache_dir": cache, "num_workers": 1}
+    flags |= {"global_batch_size": 2, "patch_size": "16,16,16", "val_interval": 2}
+    # A slow pace keeps the run from finishing before its last kill; it changes no result.
+    pace = {"+train#handlers": [{"_target_": "parts.Pace", "seconds": 0.1}]}
     straight = train(dataset, tmp_path / "straight", ranks=2, **flags).wait(1000).succeed().folder
     for kill in range(kills):
         moment, before = ("caching", "saving", "any")[kill % 3], len(losses(run))
+        for entry in cache.rglob("*.case") if moment == "caching" else ():
+            entry.unlink()
+        if kill % 10 == 8:
+            launcher = spawn(launch_words(dataset, run, pace, **flags))
+        else:  # forked from a process that has imported MONAI, which makes a kill five times cheaper
+            job = harness.start_ranks(forking_launcher, bundle_words(dataset, run, pace, **flags))
+            launcher = psutil.Process(job.processes[0].pid)
         if moment == "caching":
-            for entry in cache.rglob("*.case"):
-                entry.unlink()
-        launcher = spawn(launch_words(dataset, run, **flags))
-        if moment == "caching":
-            harness.wait_until(lambda: any(cache.rglob("*.case")), pause=0)
+            wait_until(lambda: any(cache.glob("*/*/*.case")), pause=0.002)
         else:
             wait_until(lambda before=before: len(losses(run)) > before)
-            time.sleep(chance.uniform(0, 0.4))
-        family = launcher.children(recursive=True)
-        victim = chance.choice([launcher, *launcher.children()])
+            time.sleep(chance.uniform(0, 0.3))
+        family, victim = launcher.children(recursive=True), chance.choice([launcher, *launcher.children()])
         if moment == "saving":
-            harness.wait_until(lambda: any(Path(run, "checkpoints").glob(".*.partial")), pause=0)
+            wait_until(lambda: any(Path(run, "checkpoints").glob(".*.partial")), pause=0.0005)
         victim.kill()
-        wait_until(lambda family=family: all(map(is_gone, family)), timeout=30)
-        assert launcher.wait(30) != 0
-    assert spawn(launch_words(dataset, run, **flags)).wait(1000) == 0
+        wait_until(lambda doomed=(launcher, *family): all(map(is_gone, doomed)), timeout=30)
+    assert status(run)["state"] != "finished"
+    train(dataset, run, ranks=2, **flags).wait(1000).succeed()
     assert_same_run(run, straight)

@@ -229,7 +229,7 @@ def test_a_wrong_split_file(content, message, tmp_path):
 
 @pytest.mark.real_data
 def test_the_published_lists(real_data):
-    from rankwise.plan.labels import Labels
+    from rankwise.datalist.labels import Labels
 
     paths = sorted((real_data / "datalists").glob("*.json"))
     assert len(paths) == 11

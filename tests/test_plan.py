@@ -7,10 +7,10 @@ import pytest
 import harness
 from rankwise.config.options import read_options
 from rankwise.datalist.data import Data, Inspection
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.survey import QUANTILE_LEVELS, Record
 from rankwise.errors import UserError
-from rankwise.networks.build import build_network
-from rankwise.plan.labels import Labels
+from rankwise.plan.build import build_network
 from rankwise.plan.nnunet import NnUNetRules, normalization, pooled_intensity
 from rankwise.plan.plan import Plan
 from rankwise.plan.planner import are_sided

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import harness
+from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.outputs import scores
-from rankwise.plan.labels import Labels
 from rankwise_tools import phantoms, postprocessing
 from rankwise_tools.masks import Pair
 from rankwise_tools.score import score

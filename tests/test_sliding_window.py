@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from rankwise.datalist.labels import Labels
 from rankwise.engine.inferer import SlidingWindow, WindowLogits, windows
-from rankwise.plan.labels import Labels
 from rankwise.transforms import restore
 from rankwise.transforms.restore import KeepLargestComponentd, Restored
 

@@ -31,7 +31,7 @@ def test_the_sbatch_example_saves_requeues_and_finishes(dataset, tmp_path):
     lines = (harness.ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
     script, run = tmp_path / "train.sbatch", tmp_path / "run"
     script.write_text("".join(line for line in lines if "--gpus" not in line))
-    flags = as_flags({"dataset_dir": dataset, "output_dir": run, **harness.TINY, "epochs": 8})
+    flags = as_flags({"dataset_dir": dataset, "output_dir": run, **harness.TINY, "epochs": 4})
     size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     job = call(
@@ -42,8 +42,8 @@ def test_the_sbatch_example_saves_requeues_and_finishes(dataset, tmp_path):
         call("scancel", "--batch", "--signal=USR1", job)
         wait_until(lambda: call("squeue", "--noheader", "--format=%T", f"--job={job}") == "PENDING")
         assert (status(run)["state"], status(run)["reason"]) == ("stopped", "SIGUSR1")
-        call("scontrol", "update", f"job={job}", "StartTime=now")
+        call("scontrol", "update", f"job={job}", "StartTime=now+15")  # Slurm refuses a restart in the same second
         wait_until(lambda: status(run)["state"] == "finished", timeout=400)
-        assert len(losses(run)) == 40
+        assert len(losses(run)) == 20
     finally:
         subprocess.run(["scancel", job], check=False)

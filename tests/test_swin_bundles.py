@@ -109,6 +109,12 @@ def test_fine_tuning_published_weights_keeps_their_patch_merging(dataset, publis
     assert json.loads((tmp_path / "models/plan.json").read_text())["network"]["legacy_merging"] is True
 
 
+def test_a_plan_file_does_not_hide_the_patch_merging_of_pretrained_weights(brains, brats_run, published, tmp_path):
+    flags = {"plan": brats_run.folder / "models/plan.json", "pretrained": published, "steps_per_epoch": 1}
+    run("brats", brains, tmp_path, fold="all", **flags).succeed()
+    assert json.loads((tmp_path / "models/plan.json").read_text())["network"]["legacy_merging"] is True
+
+
 def test_mistakes_name_the_option(brains, published, tmp_path):
     assert "patch_size" in run("brats", brains, tmp_path / "a", patch_size="48,48,48").wait().error
     assert "feature_size" in run("brats", brains, tmp_path / "b", pretrained=published, feature_size=24).wait().error

@@ -8,8 +8,8 @@ import torch
 from monai import transforms as monai
 from scipy import ndimage
 
+from rankwise.datalist.labels import IGNORED, Labels
 from rankwise.errors import UserError
-from rankwise.plan.labels import IGNORED, Labels
 from rankwise.sampling.samples import Stages
 from rankwise.transforms import intensity, resample
 from rankwise.transforms.patch import RandPatchd, RandQuarterTurnd, cut

@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "errors": "UserError",
     "config.options": "read_options",
-    "runtime.job": "Job",
+    "job": "Job",
     "runtime.whoami": "whoami",
     "datalist.data": "Data",
     "plan.plan": "Plan",
@@ -25,7 +25,7 @@ _EXPORTS = {
     "transforms.restore": "Restored KeepLargestComponentd",
     "sampling.samples": "Stages",
     "sampling.loaders": "PatchLoader CaseLoader",
-    "networks.build": "build_network",
+    "plan.build": "build_network",
     "networks.swin": "SwinUNETR",
     "networks.pretraining": "SwinPretrainer PretrainingLoss",
     "engine.losses": "DiceCELoss",

@@ -13,7 +13,7 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from rankwise.plan.labels import Labels
+from rankwise.datalist.labels import Labels
 from rankwise.plan.plan import Plan
 from rankwise_tools import catalogue, phantoms
 from rankwise_tools.launch import bundle_command

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rankwise.cache.fingerprint import SETTLED_SECONDS
+from rankwise.store.fingerprint import SETTLED_SECONDS
 from rankwise_tools import catalogue, phantoms
 from rankwise_tools.launch import bundle_command
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from monai.bundle import ConfigParser
 
-from rankwise.cache import fingerprint
 from rankwise.datalist.data import Data
 from rankwise.datalist.listing import Problem
 from rankwise.errors import UserError
 from rankwise.files import size_text
-from rankwise.networks.build import check_patch_size
+from rankwise.plan.build import check_patch_size
 from rankwise.plan.plan import Plan
 from rankwise.runtime import failure
+from rankwise.store import fingerprint
 from rankwise_tools.rehearsal import rehearse
 
 Rows = Iterator[tuple[str, str]]

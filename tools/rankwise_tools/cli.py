@@ -5,7 +5,7 @@ import sys
 
 import fire
 
-from rankwise.errors import UserError
+from rankwise.errors import user_error_in
 
 # name: (module and function, arguments, what it does)
 COMMANDS = {
@@ -55,10 +55,7 @@ def main() -> None:
     try:
         fire.Fire({name: command}, [name, *(["--", "--help"] if wants_help else as_text(words))], "rankwise")
     except Exception as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, UserError):  # MONAI wraps what a component raises
-            cause = cause.__cause__
-        if cause is None:
+        if (cause := user_error_in(error)) is None:
             raise
         sys.exit(f"rankwise: error: {cause}")
     except KeyboardInterrupt:

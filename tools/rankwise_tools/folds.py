@@ -13,11 +13,11 @@ from typing import Any
 from rankwise.errors import UserError
 from rankwise.files import write_text
 from rankwise.runtime.lease import Lease
+from rankwise.runtime.pulse import EXIT_STOPPED
 from rankwise_tools import catalogue, studies
 from rankwise_tools import slurm as job_array
 from rankwise_tools.arguments import count, number, switch
 from rankwise_tools.jobs import Job, Queue
-from rankwise_tools.launch import EXIT_STOPPED
 from rankwise_tools.slots import Slot, divide, this_machine
 from rankwise_tools.studies import Study
 

@@ -16,11 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rankwise.runtime.pulse import EXIT_STOPPED, STOP_SIGNALS
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags, count
 
-EXIT_STOPPED = 75
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # After one rank has failed, how long the others may take to leave by themselves.
 GRACE_SECONDS = 10.0
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rankwise.datalist import images
+from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.outputs import scores
-from rankwise.plan.labels import Labels
 from rankwise.runtime.spread import spread
 from rankwise.transforms.preprocess import read_label_indices
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.datalist.labels import Labels
 from rankwise.outputs import scores
-from rankwise.plan.labels import Labels
 from rankwise.transforms.restore import FOREGROUND, KeepLargestComponentd
 from rankwise_tools.masks import Pair, for_each
 

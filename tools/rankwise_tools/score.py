@@ -4,14 +4,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rankwise import filenames
 from rankwise.config import schema
 from rankwise.datalist import brats, images
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.layouts import ROLE_IN_NAME
 from rankwise.datalist.listing import Listing, composed, image_files
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.outputs import scores
-from rankwise.plan.labels import Labels
 from rankwise_tools import tables
 from rankwise_tools.arguments import number
 from rankwise_tools.masks import Pair, for_each, score_pairs
@@ -74,7 +75,7 @@ def _masks_in(folder: Path) -> dict[str, str]:
         raise UserError(f"{folder} is not a folder. Give two folders of masks.")
     found: dict[str, str] = {}
     for path in image_files(folder):
-        if (first := found.setdefault(composed(images.stem(path)), str(path))) != str(path):
+        if (first := found.setdefault(composed(filenames.stem(path)), str(path))) != str(path):
             raise UserError(f"{first} and {path} are the same case. Move one away.")
     return found
 

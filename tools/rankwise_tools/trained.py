@@ -13,8 +13,8 @@ from torch import nn
 
 from rankwise.errors import UserError
 from rankwise.files import read_json
-from rankwise.networks.build import build_network
 from rankwise.networks.weights import load_weights, read_weights
+from rankwise.plan.build import build_network
 from rankwise.plan.plan import Plan
 from rankwise_tools.studies import SCORES, WEIGHTS
 

@@ -1,1 +1,1 @@
-"""One memory-mapped store of preprocessed cases, and the datasets over it."""
+"""The datasets that keep preprocessed cases in the store."""

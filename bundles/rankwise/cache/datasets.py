@@ -20,12 +20,13 @@ from monai.data import CacheDataset, Dataset, MetaTensor, get_track_meta
 from monai.transforms import Compose, OneOf, RandomizableTrait, RandomOrder, SomeOf, Transform
 from torch.utils.data import DistributedSampler
 
-from rankwise.cache import codec, fingerprint
-from rankwise.cache.store import Store, prefetch
+from rankwise.cache import codec
 from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.runtime import world
 from rankwise.runtime.spread import spread
+from rankwise.store import fingerprint
+from rankwise.store.entries import Store, prefetch
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from rankwise.datalist.images import stem
 from rankwise.datalist.listing import Case, Listing, Problem, composed, image_files, visible
 from rankwise.errors import UserError
+from rankwise.filenames import stem
 
 LAYOUT = "BraTS case folders"
 MODALITIES = ["FLAIR", "T1ce", "T1", "T2"]  # the order of the published Swin UNETR weights

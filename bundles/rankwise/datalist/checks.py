@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.listing import Case, Problem
 from rankwise.datalist.survey import Record
 from rankwise.errors import UserError
-from rankwise.plan.labels import Labels
 
 # Slices of one protocol differ severalfold in thickness; a wrong unit or a lost header differs by more.
 SPACING_FACTOR = 3.0

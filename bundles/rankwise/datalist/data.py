@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankwise.cache.store import Store
 from rankwise.config import parser
 from rankwise.config.options import Options
 from rankwise.datalist import brats, checks, layouts, splits
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.listing import Case, Listing, Problem
 from rankwise.datalist.lists import listing_of
 from rankwise.datalist.survey import Record, survey
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.limits import MOST_CASES
-from rankwise.plan.labels import Labels
+from rankwise.store.entries import Store
 
 logger = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ import numpy as np
 from nibabel import orientations
 
 from rankwise.errors import UserError
+from rankwise.filenames import PAIR_SUFFIX, companions
 from rankwise.limits import MOST_VALUES
 
 try:
@@ -23,9 +24,7 @@ try:
 except ImportError:
     from gzip import GzipFile  # type: ignore[assignment]
 
-SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd)$", re.I)
 ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".dcm": "GDCM"}
-PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
 MOST_GZIP_RATIO = 1032  # deflate cannot compress further
 # A slight turn about no special axis, which outweighs the rounding of a header.
 TIE_BREAKER = np.eye(3) + 1e-4 * np.array([[0, -1.0, 2.7], [1.0, 0, -6.1], [-2.7, 6.1, 0]])
@@ -75,25 +74,6 @@ def to_stored_order(array: np.ndarray, axcodes: str, affine: np.ndarray) -> np.n
     """Undo `Volume.oriented` for a three-dimensional array."""
     turn = orientations.ornt_transform(orientations.axcodes2ornt(axcodes), _closest_axes(affine))
     return orientations.apply_orientation(array, turn)
-
-
-def stem(path: str | Path) -> str:
-    return SUFFIX.sub("", Path(path).name)
-
-
-def companions(path: Path) -> list[Path]:
-    """All the files that hold this image: both halves of a pair, or the slices of a DICOM folder."""
-    if path.is_dir():
-        return sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
-    if PAIR_SUFFIX.search(path.name):
-        endings = [f".{half}{packed}" for half in ("hdr", "img") for packed in ("", ".gz")]
-        names = [stem(path) + spelt for ending in endings for spelt in (ending, ending.upper(), ending.title())]
-        return [path.with_name(name) for name in names if path.with_name(name).exists()]
-    if path.suffix.lower() in (".mhd", ".nhdr") and path.is_file():
-        named = re.search(r"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", path.read_text("latin1"), re.M)
-        if named and (path.parent / named[1]).is_file():
-            return [path, path.parent / named[1]]
-    return [path]
 
 
 def _check_size(path: Path, shape: Sequence[int]) -> None:

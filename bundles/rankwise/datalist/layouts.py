@@ -9,10 +9,10 @@ from typing import Any
 
 from rankwise.config import schema
 from rankwise.datalist import brats
-from rankwise.datalist.images import stem
 from rankwise.datalist.listing import CHANNEL_NUMBER, Case, Listing, Problem, composed, image_files, tell_apart, visible
 from rankwise.datalist.lists import read_list, read_table
 from rankwise.errors import UserError
+from rankwise.filenames import stem
 from rankwise.files import read_json
 
 IMAGE_FOLDERS = ("imagestr", "images", "img", "image")

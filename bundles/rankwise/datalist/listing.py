@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from rankwise.datalist.images import SUFFIX, stem
+from rankwise.filenames import SUFFIX, stem
 
 CHANNEL_NUMBER = re.compile(r"_(\d{4})$")
 

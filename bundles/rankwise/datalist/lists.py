@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.config import schema
-from rankwise.datalist.images import SUFFIX, stem
 from rankwise.datalist.listing import Case, Listing, Problem, composed, locate, name_from_files, tell_apart
 from rankwise.errors import UserError
+from rankwise.filenames import SUFFIX, stem
 from rankwise.files import read_json, read_text
 
 COLUMNS = {

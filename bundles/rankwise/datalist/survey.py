@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.cache import fingerprint
-from rankwise.cache.store import Store
 from rankwise.datalist import images
 from rankwise.datalist.listing import Case
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES
 from rankwise.runtime.spread import spread
+from rankwise.store import fingerprint
+from rankwise.store.entries import Store
 
 # Dense in the tails, where CT normalisation reads the pooled percentiles 0.5 and 99.5.
 QUANTILE_LEVELS = (1 - np.cos(np.linspace(0, np.pi, 129))) / 2

@@ -16,11 +16,11 @@ from torch.utils.data import default_collate
 from rankwise.engine.gradient import autocast
 from rankwise.engine.inferer import SlidingWindow
 from rankwise.engine.objective import Objective
+from rankwise.job import Job
 from rankwise.networks.accelerate import accelerate, tune_process
-from rankwise.networks.build import check_patch_size
+from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
-from rankwise.runtime.job import Job
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.loaders import CaseLoader
 from rankwise.sampling.samples import Stages

@@ -17,43 +17,11 @@ from monai.inferers import Inferer
 from torch.nn import functional as F
 
 from rankwise.runtime import pulse
+from rankwise.transforms.logits import Logits, Span
 
 logger = logging.getLogger(__name__)
 
-Span = tuple[int, int]
 Predictor = Callable[[torch.Tensor], torch.Tensor]
-
-
-class Logits:
-    """A volume's logits, read a column at a time, in ascending runs of at most `most_rows` rows.
-
-    A read may overwrite what the one before it returned.
-    """
-
-    shape: Sequence[int]
-    channels: int
-    most_rows = 16
-
-    def columns(self) -> tuple[int, int]:
-        """Into how many parts a reader should cut the second and third axes."""
-        return 1, 1
-
-    def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
-        raise NotImplementedError
-
-    def on_host(self) -> "Logits":
-        raise NotImplementedError
-
-
-class WholeLogits(Logits):
-    def __init__(self, values: torch.Tensor) -> None:
-        self.values, self.channels, self.shape = values, len(values), values.shape[1:]
-
-    def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
-        return lambda start, stop: self.values[:, start:stop, slice(*y), slice(*z)].float()
-
-    def on_host(self) -> Logits:
-        return WholeLogits(self.values.cpu())
 
 
 def windows(size: int, patch: int, overlap: float) -> dict[int, torch.Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-IGNORED = 255
+from rankwise.datalist.labels import IGNORED
 
 
 class DiceCELoss(nn.Module):

@@ -3,6 +3,8 @@
 import importlib.util
 import logging
 import math
+import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -20,11 +22,11 @@ from torch.nn.modules.dropout import _DropoutNd
 from rankwise.engine.gradient import Gradient
 from rankwise.engine.objective import Objective
 from rankwise.errors import Stopped, UserError
+from rankwise.job import Job
 from rankwise.networks.accelerate import accelerate, tune_process
-from rankwise.networks.build import check_patch_size
+from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
-from rankwise.runtime.job import Job
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.loaders import PatchLoader
 
@@ -47,6 +49,13 @@ class Step:
     data_seconds: list[float]
     compute_seconds: list[float]
     sync_seconds: list[float]
+
+
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD allocates its momentum unset, and leaves it so when the scaler skips the first step, as is usual."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"] if group["momentum"] and group["fused"] else ():
+            optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 class Trainer(SupervisedTrainer):
@@ -139,6 +148,8 @@ class Trainer(SupervisedTrainer):
             tune_process()
         accelerate(self.network, job.device)
         self.objective.to(job.device)
+        if self.grad_scaler.is_enabled():
+            _start_momentum_at_zero(self.optimizer)
         for module in self.network.modules():
             if options.gradient_checkpointing and hasattr(module, "use_checkpoint"):
                 module.use_checkpoint = True
@@ -181,7 +192,8 @@ class Trainer(SupervisedTrainer):
             return bool(self.job.options.compile)
         remaining = self.state.max_epochs * self.state.epoch_length - self.state.iteration
         can = self.job.device.type == "cuda" and importlib.util.find_spec("triton") is not None
-        return can and remaining >= STEPS_TO_REPAY_COMPILING
+        has_compiler = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))  # Triton needs one
+        return can and has_compiler and remaining >= STEPS_TO_REPAY_COMPILING
 
     def _run_epochs(self) -> None:
         state = self.state
@@ -216,7 +228,7 @@ class Trainer(SupervisedTrainer):
             raise UserError(
                 f"The {'gradient' if math.isfinite(sum(losses)) else 'loss'} is not finite at step {state.iteration}, "
                 f"whose batch has the cases {', '.join(self.loader.names(state.iteration - 1))}. Nothing of that step "
-                "was saved. Look at those cases, lower learning_rate, or use --precision fp32."
+                "was saved. Look at those cases, or in a new output_dir lower learning_rate or use --precision fp32."
             )
         # The last rank to reach a collective waits for nobody, so its time there is communication alone.
         communication = min(*times[2], sync)

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
-from rankwise.cache import fingerprint
 from rankwise.datalist import checks
 from rankwise.datalist.images import Volume
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.listing import Problem
 from rankwise.engine.evaluator import Evaluator
 from rankwise.errors import UserError
 from rankwise.outputs import scores
 from rankwise.outputs.metrics import write_records
 from rankwise.outputs.predictions import origin_of, write_prediction
-from rankwise.plan.labels import Labels
 from rankwise.plan.planner import checkpoints
 from rankwise.runtime import pulse, world
 from rankwise.runtime.spread import Progress
+from rankwise.store import fingerprint
 from rankwise.transforms.preprocess import read_label_indices
 
 logger = logging.getLogger(__name__)

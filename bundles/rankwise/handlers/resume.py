@@ -42,6 +42,8 @@ class Checkpointer:
 
     def attach(self, trainer: Trainer) -> None:
         if trainer.job.hosted:
+            notice = "The caller supplies the cases or runs the trainer itself, so this run keeps no checkpoints."
+            trainer.add_event_handler(Events.STARTED, lambda: logger.warning(notice))
             return
         self.trainer, self.folder = trainer, trainer.job.output_dir / "checkpoints"
         self.components = {id: parser.resolved_config(id) for id in self.ids}
@@ -60,7 +62,13 @@ class Checkpointer:
         if not payload:
             return
         saved, state, job = checkpoints.parse(payload), trainer.state, trainer.job
-        self._refuse_changes(saved)
+        if changes := self._changes(saved):
+            if saved["step"] == 0:
+                return  # there is nothing to lose, as after running out of memory in the first step
+            raise UserError(
+                f"Cannot continue the run in {job.output_dir}: {'; '.join(changes)}. "
+                "Change that back, or choose another output_dir."
+            )
         trainer.network.load_state_dict(saved["network"])
         _load_optimizer(trainer.optimizer, saved["optimizer"])
         if saved["scaler"]:
@@ -81,7 +89,7 @@ class Checkpointer:
         if job.options.cache_mode == "partitioned" and saved["ranks"] != world.current().size:
             logger.warning("The partitioned cache is resharded for this number of ranks, so batches will differ.")
 
-    def _refuse_changes(self, saved: dict[str, Any]) -> None:
+    def _changes(self, saved: dict[str, Any]) -> list[str]:
         job, epochs = self.trainer.job, self.trainer.state.max_epochs
         before, now = dict(saved["settings"]), dict(self.settings)
         if epochs != saved["epochs"]:  # the schedule's numbers follow its length
@@ -91,11 +99,7 @@ class Checkpointer:
             before["epochs"], now["epochs"] = saved["epochs"], epochs
         if saved["precision_option"] != job.options.precision:  # `auto` may mean something else on other hardware
             before["precision"], now["precision"] = saved["precision"], job.precision
-        if found := list(itertools.islice(settings.differences(before, now), settings.MOST_DIFFERENCES)):
-            raise UserError(
-                f"Cannot continue the run in {job.output_dir}: {'; '.join(found)}. "
-                "Change that back, or choose another output_dir."
-            )
+        return list(itertools.islice(settings.differences(before, now), settings.MOST_DIFFERENCES))
 
     def _begin(self, trainer: Trainer) -> None:
         remove_partial_files(self.folder)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rankwise.cache import fingerprint
 from rankwise.engine.trainer import Trainer
+from rankwise.store import fingerprint
 
 Settings = dict[str, Any]
 MOST_DIFFERENCES = 4

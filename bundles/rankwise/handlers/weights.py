@@ -13,9 +13,9 @@ from rankwise.engine.evaluator import Evaluator
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import remove_partial_files, write_json
-from rankwise.networks.build import build_network, describe_network
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.outputs.checkpoints import save_tensors, snapshot_weights
+from rankwise.plan.build import build_network, describe_network
 from rankwise.plan.plan import Plan
 from rankwise.plan.planner import checkpoints
 from rankwise.runtime import world

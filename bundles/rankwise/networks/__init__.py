@@ -1,1 +1,1 @@
-"""Building networks from a plan, and loading weights into them."""
+"""Networks and their faster kernels, and loading weights into them."""

@@ -37,7 +37,7 @@ def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
 def snapshot_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
     weights = snapshot(network.state_dict())
     for name, tensor in weights.items():
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.isnan().any():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.isfinite().all():
             raise UserError(f"The weight {name} is not finite, so nothing was saved. Lower learning_rate.")
     return weights
 

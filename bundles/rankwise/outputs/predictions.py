@@ -1,6 +1,7 @@
 """Label maps as NIfTI files that remember what they were predicted from."""
 
 import gzip
+import zlib
 from pathlib import Path
 
 import nibabel as nib
@@ -27,11 +28,15 @@ def write_prediction(path: Path, labels: np.ndarray, affine: np.ndarray, origin:
 def origin_of(path: Path) -> str | None:
     """The `origin` of a prediction; "" for a file that is absent or damaged; None for someone else's image."""
     try:
+        note = nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
+    except PermissionError:
+        return None
+    except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError):
+        return ""
+    if not note.startswith(SIGNATURE.strip()):
+        return None
+    try:
         read_volume(path)
     except UserError:
         return ""
-    try:
-        note = nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
-    except nib.filebasedimages.ImageFileError:
-        return None
-    return note.removeprefix(SIGNATURE) if note.startswith(SIGNATURE.strip()) else None
+    return str(note.removeprefix(SIGNATURE))

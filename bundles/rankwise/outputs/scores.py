@@ -13,8 +13,8 @@ import torch
 from monai.metrics.utils import get_edge_surface_distance
 from scipy import ndimage
 
+from rankwise.datalist.labels import IGNORED, Labels
 from rankwise.files import read_text, write_text
-from rankwise.plan.labels import IGNORED, Labels
 
 COLUMNS = ("case", "class", "dice", "hd95", "surface_dice")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")

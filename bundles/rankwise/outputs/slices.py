@@ -11,7 +11,7 @@ import numpy as np
 from nibabel import orientations
 
 from rankwise.datalist.images import Volume
-from rankwise.plan.labels import IGNORED, Labels
+from rankwise.datalist.labels import IGNORED, Labels
 
 SIDE_PIXELS = 288
 OPACITY = 0.45

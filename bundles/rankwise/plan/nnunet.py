@@ -7,11 +7,11 @@ import numpy as np
 
 from rankwise.config.options import Options
 from rankwise.datalist.data import Inspection
+from rankwise.datalist.labels import Labels
 from rankwise.datalist.survey import QUANTILE_LEVELS, Record
 from rankwise.errors import UserError
 from rankwise.networks.weights import Weights
 from rankwise.plan import topology as rules
-from rankwise.plan.labels import Labels
 from rankwise.plan.plan import Plan
 
 # nnU-Net's special channel names.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.config import schema
+from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_text
-from rankwise.plan.labels import Labels
 
 FORMAT_VERSION = 1
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}

@@ -106,16 +106,17 @@ class Planner:
         self._is_prepared = True
 
     def _from_data(self) -> Plan:
-        pretrained = self.options.pretrained
-        weights = read_weights(pretrained) if pretrained else None
         plan = self.rules.from_data(self.data.checked)
         if plan.labels and are_sided(plan.labels.classes):
             plan.mirror_axes = [axis for axis, code in enumerate(plan.orientation) if code not in "RL"]
-        if weights:
-            source = Plan.beside(pretrained)
-            self.rules.adopt(plan, weights, source)
-            plan.has_weights = source is not None
+        self._adopt_pretrained(plan)
         return plan
+
+    def _adopt_pretrained(self, plan: Plan) -> None:
+        if path := self.options.pretrained:
+            source = Plan.beside(path)
+            self.rules.adopt(plan, read_weights(path), source)
+            plan.has_weights = source is not None
 
     def _from_file(self) -> Plan:
         first = checkpoints(self.options)[0]
@@ -123,6 +124,8 @@ class Planner:
             raise UserError(f"The checkpoint {first} is not a file. Pass --checkpoint RUN/models/model.pt.")
         stored = self._stored()
         plan = stored or self.rules.without_data(read_weights(first))
+        if self.task == "train":
+            self._adopt_pretrained(plan)
         self.data.model_channels = plan.channels
         self.data.model_labels = plan.labels if stored else None
         if self.task == "evaluate":
@@ -137,6 +140,8 @@ class Planner:
         for name in ("global_batch_size", "mirror_axes", *(() if keep_patch and plan.has_weights else ("patch_size",))):
             if getattr(self.options, name) != "auto":
                 setattr(plan, name, getattr(self.options, name))
+        if self.options.legacy_merging != "auto" and "legacy_merging" in plan.network:
+            plan.network["legacy_merging"] = self.options.legacy_merging
 
     def _describe_data(self, plan: Plan) -> None:
         records = self.data.checked.records

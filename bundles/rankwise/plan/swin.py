@@ -5,8 +5,8 @@ from typing import Any
 
 from rankwise.config.options import Options
 from rankwise.datalist.data import Inspection
+from rankwise.datalist.labels import Labels
 from rankwise.networks.weights import Weights, swin_arguments
-from rankwise.plan.labels import Labels
 from rankwise.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class SwinRules:
     def _plan(self, channels: list[str], labels: Labels | None) -> Plan:
         network = {"_target_": self.architecture, "in_channels": len(channels)}
         network |= {"out_channels": labels.outputs} if labels else {}
-        network |= {"feature_size": self.options.feature_size, "legacy_merging": self.options.legacy_merging is True}
+        network |= {"feature_size": self.options.feature_size, "legacy_merging": False}
         return Plan(
             bundle=self.bundle,
             channels=channels,
@@ -97,5 +97,3 @@ class SwinRules:
         if source and "feature_size" in source.network:
             own = ("_target_", "in_channels", "out_channels")
             plan.network |= {name: value for name, value in source.network.items() if name not in own}
-        if self.options.legacy_merging != "auto":
-            plan.network["legacy_merging"] = self.options.legacy_merging

@@ -46,6 +46,8 @@ def remedy(error: BaseException) -> str | None:
                 "Out of device memory. Lower micro_batch_size, which changes no result; for Swin UNETR also set "
                 "gradient_checkpointing. If one patch is too much, lower patch_size or gpu_memory_gb."
             )
+        if type(link).__name__ in ("InductorError", "BackendCompilerFailed"):
+            return f"torch.compile failed ({text.strip().splitlines()[0]}). Pass --compile false."
         if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return (
                 f"No space left to write {link.filename or 'a file'}. Free some space (see `rankwise cache`) or move "

@@ -10,6 +10,7 @@ import os
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ class Lease:
         self.folder = output_dir / ".lease"
         self.on_loss = on_loss
         self.number = -1
+        self.token = uuid.uuid4().hex
         self.released = threading.Event()
         self.thread = threading.Thread(target=self._keep, name="lease", daemon=True)
 
@@ -91,15 +93,25 @@ class Lease:
 
     def _write(self, beat: int) -> None:
         # In place and of one length, so that a beat needs no free space and NFS shows it once the file is closed.
+        count = f"{beat:012d}"
         with open(self.folder / str(self.number), "r+") as file:
-            file.write(json.dumps({"machine": _machine(), "pid": os.getpid(), "beat": f"{beat:012d}"}))
+            file.write(json.dumps({"machine": _machine(), "pid": os.getpid(), "token": self.token, "beat": count}))
 
     def _keep(self) -> None:
         beat = 0
         while not self.released.wait(BEAT_SECONDS):
             beat += 1
             with suppress(OSError):  # a passing fault of the file system is no reason to end a run
-                if max(self._numbers(), default=-1) > self.number:
+                if self._is_taken():
                     self.released.set()
                     self.on_loss()
+                    return
                 self._write(beat)
+
+    def _is_taken(self) -> bool:
+        """Whether another job holds the folder, or has held it and left, while this one was suspended."""
+        try:
+            holder = json.loads((self.folder / str(self.number)).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return True
+        return holder["token"] != self.token or max(self._numbers()) > self.number

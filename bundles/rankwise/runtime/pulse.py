@@ -1,6 +1,11 @@
 """What working code and the watchdog tell each other: that work goes on, and that it should stop."""
 
+import signal
+
 from rankwise.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 
 beats = 0
 stop_reason: str | None = None

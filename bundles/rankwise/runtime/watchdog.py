@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from rankwise.runtime import failure, pulse, world
+from rankwise.runtime.pulse import STOP_SIGNALS
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 POLL_SECONDS = 0.25
 # How long an orphaned rank may take to save. torchrun gives its ranks 30 seconds.
 ORPHAN_SECONDS = 20.0

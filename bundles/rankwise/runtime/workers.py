@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from rankwise.runtime import world
-from rankwise.runtime.watchdog import STOP_SIGNALS
+from rankwise.runtime.pulse import STOP_SIGNALS
 
 
 class _Calls(Dataset):

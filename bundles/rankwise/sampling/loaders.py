@@ -13,10 +13,10 @@ import torch
 from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, refuse_fewer_cases_than_ranks
 from rankwise.datalist.listing import name_from_files
 from rankwise.datalist.survey import PEAK_BYTES_PER_VALUE
-from rankwise.errors import UserError
+from rankwise.errors import user_error_in
+from rankwise.job import Job
 from rankwise.plan.plan import Plan
 from rankwise.runtime import world
-from rankwise.runtime.job import Job
 from rankwise.runtime.seeds import derive
 from rankwise.runtime.spread import deal
 from rankwise.runtime.workers import in_workers
@@ -152,11 +152,8 @@ class CaseLoader:
         known = {"name": _name(item), "index": index, "source": item}
         try:
             return {**self.dataset.mapped(index, whole=True), **known}
-        except RuntimeError as error:  # MONAI wraps what a transform raises
-            cause: BaseException = error
-            while cause.__cause__ and not isinstance(cause, UserError):
-                cause = cause.__cause__
-            if self.keep_going and isinstance(cause, UserError):
+        except RuntimeError as error:
+            if self.keep_going and (cause := user_error_in(error)):
                 return {**known, "error": str(cause)}
             raise
 

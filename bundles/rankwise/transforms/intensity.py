@@ -12,7 +12,7 @@ import torch
 from monai.transforms import Randomizable, Transform
 from torch.nn import functional as F
 
-from rankwise.plan.labels import IGNORED, Labels
+from rankwise.datalist.labels import IGNORED, Labels
 
 
 class _RandChannels(Randomizable, Transform):

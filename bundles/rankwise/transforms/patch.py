@@ -10,7 +10,7 @@ from monai.transforms import Randomizable, Transform
 from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
-from rankwise.cache.store import prefetch
+from rankwise.store.entries import prefetch
 
 
 def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int], flips: Sequence[int] = ()) -> torch.Tensor:

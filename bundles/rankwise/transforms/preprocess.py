@@ -10,9 +10,9 @@ from monai.transforms import Transform
 from scipy import ndimage
 
 from rankwise.datalist import images
+from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
-from rankwise.plan.labels import Labels
 from rankwise.transforms import resample
 
 Item = dict[str, Any]

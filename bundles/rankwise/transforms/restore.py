@@ -12,10 +12,10 @@ from monai.transforms import Transform
 from scipy import ndimage
 
 from rankwise.datalist.images import to_stored_order
-from rankwise.engine.inferer import Logits, WholeLogits
+from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
-from rankwise.plan.labels import Labels
 from rankwise.transforms import resample
+from rankwise.transforms.logits import Logits, WholeLogits
 
 SLAB_VALUES = 2**25
 FOREGROUND = "foreground"

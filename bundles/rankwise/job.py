@@ -19,12 +19,11 @@ from rankwise.files import read_json, remove_partial_files, write_json
 from rankwise.runtime import failure, logs, resources, world
 from rankwise.runtime.clock import Clock
 from rankwise.runtime.lease import Lease
+from rankwise.runtime.pulse import EXIT_STOPPED
 from rankwise.runtime.seeds import set_seeds
 from rankwise.runtime.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
-
-EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 
 
 class Job:
@@ -81,7 +80,8 @@ class Job:
                 self._start(cleanup)
                 yield
             except Stopped as stop:
-                logger.info("Stopped%s (%s). Run the same command again to continue.", self._at_step(), stop)
+                advice = "" if self.hosted else " Run the same command again to continue."
+                logger.info("Stopped%s (%s).%s", self._at_step(), stop, advice)
                 self._leave("stopped", str(stop))
                 raise
             except Exception as error:
@@ -129,7 +129,7 @@ class Job:
                 f"output_dir {self.output_dir} already holds a run, and resume is never. "
                 "Choose another output_dir, or pass --resume auto to continue it."
             )
-        lost = f"Another job took over output_dir {self.output_dir} while this one was suspended."
+        lost = f"output_dir {self.output_dir} was deleted, or another job took it over while this one was suspended."
         self._lease = Lease(self.output_dir, lambda: failure.die(lost, first=True))
         try:
             self._lease.acquire()

@@ -1,0 +1,80 @@
+"""Dice against time on Hippocampus's fold 0, from each command's start: `python -m benchmarks.dice_curve`.
+
+Every side starts with nothing cached and has two cores, or with CUDA one GPU and all cores. Ours validates on the
+clock. The peers train until `BUDGET_SECONDS` are over, and their snapshots are scored afterwards.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workspace
+from benchmarks.processes import call, usable_cores
+from rankwise.datalist.listing import Case
+from rankwise.datalist.splits import nnunet_split
+from rankwise.outputs.metrics import read_records
+from rankwise_tools import catalogue
+
+BUDGET_SECONDS = 180.0
+SHORT_SCHEDULE = Path(__file__).with_name("short_schedule.json")
+
+
+def rankwise() -> list[dict[str, float]]:
+    cuda = workspace.has_cuda()
+    cores, times, lines = usable_cores()[: None if cuda else 2], [], []
+    with workspace.scratch() as scratch:
+        command = [sys.executable, "-m", "rankwise_tools", "launch", "dynunet_ddp", f"--nproc={1 if cuda else 2}"]
+        command += [f"--overlay={SHORT_SCHEDULE}", f"--dataset_dir={workspace.hippocampus_source()}"]
+        command += [f"--output_dir={scratch}/run", f"--cache_dir={scratch}/cache", "--quick"]
+        started = time.time()
+        with subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        ) as process:
+            for line in process.stdout or ():
+                lines.append(line)
+                if "Validation after epoch" in line:
+                    times.append(time.time() - started)
+        if process.returncode:
+            raise RuntimeError("".join(lines))
+        scores = [record for record in read_records(scratch / "run") if record["kind"] == "validation"]
+    return [{"seconds": t, "steps": s["step"], "dice": s["mean_dice"]} for t, s in zip(times, scores, strict=True)]
+
+
+def _peer(side: str, task: workspace.Task, **arguments: Any) -> list[dict[str, float]]:
+    cases = [Case(label.name.removesuffix(".nii.gz"), []) for label in task["raw"].glob("labelsTr/*")]
+    arguments |= {"task": task, "validation": nnunet_split(cases)[0]["val"], "budget": BUDGET_SECONDS}
+    cores = None if workspace.has_cuda() else 2
+    return call(side, "dice_curve", cores, started=time.time(), **arguments)  # type: ignore[no-any-return]
+
+
+def monai() -> list[dict[str, float]]:
+    return _peer("stock", {**workspace.hippocampus(), "batch": 9}, points=2, adamw=None)
+
+
+def nnunet() -> list[dict[str, float]]:
+    with workspace.scratch() as scratch:
+        return _peer("nnunet", workspace.hippocampus(), scratch=scratch, points=2)
+
+
+def monai_with_our_recipe() -> list[dict[str, float]]:
+    files = (catalogue.find("dynunet_ddp") / "configs" / "quick.json", SHORT_SCHEDULE)
+    recipe = {key: value for file in files for key, value in json.loads(file.read_text()).items()}
+    task = {**workspace.hippocampus(), "batch": recipe["global_batch_size"], "filters": recipe["network_def#filters"]}
+    adamw = {"lr": recipe["learning_rate"], **{key: recipe["optimizer"][key] for key in ("weight_decay", "betas")}}
+    return _peer("stock", task, points=4, adamw=adamw)
+
+
+def run() -> dict[str, Any]:
+    return {side.__name__: side() for side in (rankwise, monai_with_our_recipe, monai, nnunet)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(run(), indent=4))

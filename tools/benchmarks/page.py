@@ -1,0 +1,204 @@
+"""The table and plots of `docs/performance.md`, from the results file."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from rankwise.files import write_text
+
+RESULTS = "performance/results.json"
+BEGIN, END = "<!-- written by `make bench` -->", "<!-- end of what `make bench` writes -->"
+CURVES = {
+    "rankwise": "rankwise, short schedule",
+    "monai_with_our_recipe": "plain MONAI, the same recipe",
+    "monai": "plain MONAI, its DynUNet pipeline's recipe",
+    "nnunet": "nnU-Net, its own recipe",
+}
+Result = dict[str, Any]
+
+
+@dataclass
+class Line:
+    what: str
+    ours: str
+    peer: str
+    ratio: float
+    target: float | None
+    at_most: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.target is None or (self.ratio <= self.target if self.at_most else self.ratio >= self.target)
+
+    def text(self) -> str:
+        target = "" if self.target is None else f"{'≤' if self.at_most else '≥'} {self.target:g}"
+        verdict = target and ("met" if self.is_met else "**missed**")
+        return f"| {self.what} | {self.ours} | {self.peer} | {self.ratio:.3g} | {target} | {verdict} |"
+
+
+def _rate(side: Result, key: str = "patches_per_second") -> str:
+    return f"{side[key]:.3g}/s"
+
+
+def _loader(r: Result, _: Result) -> Iterator[Line]:
+    peer, host = f"`CacheDataset` {_rate(r['monai'])}", "host_stage_patches_per_second"
+    yield Line("Loader, BraTS recipe", _rate(r["rankwise"]), peer, r["speedup"], 10)
+    ratio = r["rankwise"][host] / r["monai"]["patches_per_second"]
+    yield Line("The same, without the steps that a GPU would take over", _rate(r["rankwise"], host), "", ratio, None)
+
+
+def _augmentation(r: Result, _: Result) -> Iterator[Line]:
+    yield Line("Loader, full augmentation", _rate(r["rankwise"]), f"nnU-Net {_rate(r['nnunet'])}", r["speedup"], 2)
+
+
+def _cold_reads(r: Result, _: Result) -> Iterator[Line]:
+    ours, stock = r["rankwise"], r["monai"]
+    read, size, whole = (f"{n / 1e6:.1f} MB" for n in (ours["bytes_read"], ours["patch_bytes"], stock["bytes_read"]))
+    yield Line("Cold cache, bytes read over the patch's", f"{read} for {size}", whole, r["read_ratio"], 4, True)
+    yield Line("Cold cache, patches", _rate(ours), f"`PersistentDataset` {_rate(stock)}", r["speedup"], 1)
+
+
+def _brats_cache(r: Result, _: Result) -> Iterator[Line]:
+    ours, stock = r["rankwise"], r["monai"]
+    memory = (
+        f"{ours['mib_both_ranks']:,.0f} MiB for both ranks",
+        f"`CacheDataset` {stock['mib_each_rank']:,.0f} MiB each",
+    )
+    yield Line("Memory, 22 BraTS cases", *memory, r["memory_ratio"], 0.45, True)
+    for kind, target in (("cold", 0.5), ("warm", 0.1)):
+        times = f"{ours[f'{kind}_seconds']:.3g} s", f"`CacheDataset` {stock['seconds']:.3g} s"
+        yield Line(f"{kind.title()} start, 22 BraTS cases", *times, r[f"{kind}_ratio"], target, True)
+
+
+def _node_memory(r: Result, _: Result) -> Iterator[Line]:
+    one, four = r["one_rank"], r["four_ranks"]
+    ours = f"{four['mib']:,.0f} MiB; {four['preprocessed']} preprocessings of {four['cases']} cases"
+    yield Line("Memory, four ranks over one", ours, f"one rank {one['mib']:,.0f} MiB", r["memory_ratio"], 1.2, True)
+
+
+def _dynunet(r: Result, machine: Result) -> Iterator[Line]:
+    target = 1.5 if machine["gpu"] else 2.5 if machine["native_bf16"] else 1.3
+    ours, peers = r["rankwise"], "; ".join(f"{name} {_rate(peer)}" for name, peer in r["peers"].items())
+    yield Line("DynUNet training", _rate(ours), peers, r["speedup"], target)
+    if bf16 := r.get("monai_bf16"):
+        ratio = ours["patches_per_second"] / bf16["patches_per_second"]
+        yield Line("The same, against bf16", _rate(ours), f"MONAI {_rate(bf16)}", ratio, None)
+
+
+def _swin(r: Result, machine: Result) -> Iterator[Line]:
+    target = 1.5 if machine["gpu"] else 3 if machine["native_bf16"] else 2
+    times = f"{r['rankwise_step_seconds']:.3g} s", f"MONAI {r['stock_step_seconds']:.3g} s"
+    yield Line("Swin UNETR step", *times, r["speedup"], target)
+    memory = f"{r['rankwise_peak_mib']:,.0f} MiB", f"MONAI {r['stock_peak_mib']:,.0f} MiB"
+    yield Line("Swin UNETR peak memory", *memory, r["memory_ratio"], None if machine["gpu"] else 0.5, True)
+
+
+def _scaling(r: Result, _: Result) -> Iterator[Line]:
+    apart = f"two jobs {_rate(r, 'independent_patches_per_second')}"
+    yield Line("Scaling to two ranks", _rate(r), apart, r["efficiency"], 0.92)
+
+
+def _inference(r: Result, _: Result) -> Iterator[Line]:
+    for key, name in (("small", "small volumes"), ("brats", "BraTS size")):
+        part = r[key]
+        peers = "; ".join(f"{peer} {seconds / part['cases']:.3g} s" for peer, seconds in part["peer_seconds"].items())
+        ours = f"{part['rankwise_seconds'] / part['cases']:.3g} s a case"
+        yield Line(f"Inference, {name}", ours, peers, part["speedup"], 2)
+
+
+def _gpu(r: Result, machine: Result) -> Iterator[Line]:
+    share = r["dynunet"]["rankwise"]["data_share"]
+    waiting = Line("share of time waiting for data", f"{share:.1%}", "", share, 0.02, True)
+    for line in (*_dynunet(r["dynunet"], machine), waiting, *_swin(r["swin"], machine)):
+        line.what = f"On a GPU: {line.what}"
+        yield line
+
+
+TABLE: dict[str, Callable[[Result, Result], Iterator[Line]]] = {
+    "loader": _loader,
+    "augmentation": _augmentation,
+    "cold_reads": _cold_reads,
+    "brats_cache": _brats_cache,
+    "node_memory": _node_memory,
+    "dynunet_training": _dynunet,
+    "swin_step": _swin,
+    "scaling": _scaling,
+    "inference": _inference,
+    "gpu": _gpu,
+}
+
+
+def read_results(docs: Path) -> dict[str, Result]:
+    return json.loads((docs / RESULTS).read_text("utf-8")) if (docs / RESULTS).exists() else {}
+
+
+def _hardware(results: dict[str, Result]) -> list[str]:
+    rows: dict[str, list[str]] = {}
+    for row, recorded in results.items():
+        m = recorded["machine"]
+        text = f"{m['cores']} cores of an {m['cpu']} ({m['vectors']}, {'' if m['native_bf16'] else 'no '}native bf16)"
+        rows.setdefault(f"{text}, {m['gpu'] or 'no GPU'}, torch {m['torch']}, MONAI {m['monai']}", []).append(row)
+    return [f"Hardware{'' if len(rows) == 1 else ' of ' + ', '.join(names)}: {text}." for text, names in rows.items()]
+
+
+def _save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "rankwise"}):  # the same results, the same file
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _plot_ratios(lines: list[Line], path: Path) -> None:
+    lines = [line for line in reversed(lines) if line.target]
+    figure = Figure((8, 1 + 0.3 * len(lines)), layout="constrained")
+    axes = figure.subplots()
+    margins = [(line.ratio / (line.target or 1)) ** (-1 if line.at_most else 1) for line in lines]
+    colours = ["tab:blue" if line.is_met else "tab:red" for line in lines]
+    axes.barh([line.what for line in lines], [margin - 1 for margin in margins], left=1, color=colours)
+    axes.axvline(1, color="black")
+    axes.set(xscale="log", xlabel="times better than the target")
+    axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])
+    axes.minorticks_off()
+    _save(figure, path)
+
+
+def _plot_dice(curves: dict[str, list[Result]], path: Path) -> None:
+    figure = Figure((9, 4), layout="constrained")
+    whole, top = figure.subplots(1, 2, sharex=True)
+    for name, points in curves.items():
+        for axes in (whole, top):
+            axes.plot([point["seconds"] for point in points], [point["dice"] for point in points], "o-", label=name)
+    whole.set(xlabel="seconds from the command's start", ylabel="mean Dice", xlim=(0, None), ylim=(0, 1))
+    top.set(xlabel="the same, from 0.8 up", ylim=(0.8, 0.9))
+    figure.legend(handles=whole.lines, loc="outside upper center", ncols=2, frameon=False)
+    _save(figure, path)
+
+
+def write(docs: Path) -> None:
+    page = docs / "performance.md"
+    before, begin, rest = (page.read_text("utf-8") if page.exists() else "").partition(BEGIN)
+    if not begin or END not in rest:
+        raise SystemExit(f"{page} needs the lines {BEGIN} and {END}, between which the results go.")
+    results = read_results(docs)
+    text = ["| What | rankwise | Peer | Ratio | Target | |", "| --- | --- | --- | --- | --- | --- |"]
+    lines: list[Line] = []
+    for row, describe in TABLE.items():
+        own = list(describe(results[row]["result"], results[row]["machine"])) if row in results else []
+        text += [line.text() for line in own] or [f"| {'On a GPU' if row == 'gpu' else row} | not measured | | | | |"]
+        lines += own
+    text += ["", *_hardware(results)]
+    if lines:
+        _plot_ratios(lines, docs / "performance" / "ratios.svg")
+        text += ["", "![Each ratio against its target](performance/ratios.svg)"]
+    curves = {name: results[f"dice_{side}"]["result"] for side, name in CURVES.items() if f"dice_{side}" in results}
+    if curves:
+        _plot_dice(curves, docs / "performance" / "dice.svg")
+        text += ["", "| Hippocampus, fold 0 | Seconds | Steps | Mean Dice |", "| --- | --- | --- | --- |"]
+        for name, (*_, last) in curves.items():
+            text.append(f"| {name} | {last['seconds']:.0f} | {last['steps']:,} | {last['dice']:.4f} |")
+        text += ["", "![Dice against time](performance/dice.svg)"]
+    write_text(page, "\n".join([before + BEGIN, "", *text, "", END + rest.partition(END)[2]]))

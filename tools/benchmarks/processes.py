@@ -1,0 +1,83 @@
+"""Calling a function in fresh interpreters, each on cores of its own, so that no side inherits another's state."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(__file__).parent.parent
+NNUNET_PYTHON = "RANKWISE_NNUNET_PYTHON"
+TIMEOUT_SECONDS = 1800
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def call(side: str, function: str, /, cores: int | None = 1, **arguments: Any) -> Any:
+    """Return what `function` of `benchmarks.sides.<side>` returns. `cores` None leaves the process all of them."""
+    return call_many(side, function, 1, cores, **arguments)[0]
+
+
+def call_many(
+    side: str, function: str, /, copies: int, cores: int | None = 1, one_job: bool = False, **arguments: Any
+) -> list[Any]:
+    """The same in several processes at once. With `one_job` they are ranks; otherwise each has a GPU to itself."""
+    from rankwise_tools.launch import free_port  # nnU-Net's interpreter imports this module, and has no rankwise
+
+    python = nnunet_python() if side == "nnunet" else sys.executable
+    job = {"WORLD_SIZE": copies, "LOCAL_WORLD_SIZE": copies, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    everything, processes = usable_cores(), []
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "ab") as log:
+        try:
+            for copy in range(copies):
+                own = [everything[(copy * cores + n) % len(everything)] for n in range(cores)] if cores else everything
+                added: dict[str, Any] = {"PYTHONPATH": TOOLS, "OMP_NUM_THREADS": len(set(own))}
+                if copies > 1 and one_job:
+                    added |= {**job, "RANK": copy, "LOCAL_RANK": copy}
+                elif copies > 1 and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")):
+                    added["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[copy : copy + 1])
+                request = json.dumps([side, function, arguments, own, f"{folder}/{copy}"], default=os.fspath)
+                environment = os.environ | {name: str(value) for name, value in added.items()}
+                command = [python, "-m", "benchmarks.processes", request]
+                processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+            codes = _wait(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        if set(codes) != {0}:
+            output = Path(folder, "log").read_text(errors="replace")[-4000:]
+            raise RuntimeError(f"{side}.{function} failed or took too long (exit codes {codes}):\n{output}")
+        return [json.loads(Path(folder, str(copy)).read_text()) for copy in range(copies)]
+
+
+def _wait(processes: list[subprocess.Popen]) -> list[int | None]:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while True:
+        codes = [process.poll() for process in processes]
+        if any(codes) or None not in codes or time.monotonic() > deadline:
+            return codes
+        time.sleep(0.2)
+
+
+def nnunet_python() -> str:
+    python = os.environ.get(NNUNET_PYTHON, "")
+    if not os.access(python, os.X_OK):
+        raise SystemExit(f"Set {NNUNET_PYTHON} to a Python that has nnunetv2, or use `make bench`, which installs one.")
+    return python
+
+
+def _serve(side: str, function: str, arguments: dict[str, Any], cores: list[int], result: str) -> None:
+    os.sched_setaffinity(0, cores)
+    value = getattr(importlib.import_module(f"benchmarks.sides.{side}"), function)(**arguments)
+    Path(result).write_text(json.dumps(value))
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv.pop()))

@@ -1,0 +1,1 @@
+"""What runs inside the measured processes: rankwise and its two peers, behind functions of the same names."""

@@ -1,0 +1,123 @@
+"""The benchmarks' data, made once and kept in `$RANKWISE_BENCH_DIR`, and the settings that all sides share."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import call
+from rankwise_tools import phantoms
+
+ROOT = Path(__file__).parent.parent.parent
+BRATS_CASES = 22
+# A task is a dataset in nnU-Net's raw layout, which every side can read, with the network and batch to use on it.
+Task = dict[str, Any]
+
+
+def folder() -> Path:
+    path = Path(os.environ.get("RANKWISE_BENCH_DIR", ROOT / "runs" / "bench")).absolute()
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """On the same disk as the data: the system's temporary folder may be in memory."""
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder()) as path:
+        yield Path(path)
+
+
+def kept(name: str, make: Callable[[Path], object]) -> Path:
+    path = folder() / name
+    if not path.exists():
+        with scratch() as partial:
+            make(partial / "made")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (partial / "made").rename(path)
+    return path
+
+
+def brats(cases: int = BRATS_CASES) -> Path:
+    """Phantoms of BraTS's size, in BraTS 2021's layout."""
+    return kept(f"brats_{cases}", lambda path: phantoms.write_brats(path, cases))
+
+
+def _write_raw(path: Path, cases: dict[str, list[Path]], channels: list[str], classes: int) -> None:
+    """`cases` has the files of each case's channels, and then that of its label."""
+    for part in ("imagesTr", "labelsTr"):
+        (path / part).mkdir(parents=True)
+    for name, (*images, label) in cases.items():
+        for channel, image in enumerate(images):
+            shutil.copyfile(image, path / "imagesTr" / f"{name}_{channel:04d}.nii.gz")
+        shutil.copyfile(label, path / "labelsTr" / f"{name}.nii.gz")
+    description = {
+        "channel_names": dict(enumerate(channels)),
+        "labels": {"background": 0, **{f"class_{value}": value for value in range(1, classes)}},
+        "numTraining": len(cases),
+        "file_ending": ".nii.gz",
+    }
+    (path / "dataset.json").write_text(json.dumps(description))
+
+
+def _decathlon_cases(root: Path) -> dict[str, list[Path]]:
+    labels = sorted(root.glob("labelsTr/[!.]*.nii.gz"))
+    return {label.name.removesuffix(".nii.gz"): [root / "imagesTr" / label.name, label] for label in labels}
+
+
+def _small_volumes(raw: Path) -> Task:
+    """nnU-Net's patch and network for Hippocampus."""
+    return {"raw": raw, "channels": 1, "classes": 3, "patch": [40, 56, 40], "filters": [32, 64, 128, 256], "batch": 2}
+
+
+def organs() -> Task:
+    """20 phantoms of Hippocampus's size."""
+
+    def make(path: Path) -> None:
+        source = phantoms.write_decathlon(path.with_name("source"), 20, (33, 48, 33))
+        _write_raw(path, _decathlon_cases(source), ["MRI"], 3)
+
+    return _small_volumes(kept("raw/Dataset001_Organs", make))
+
+
+def brains() -> Task:
+    """Four phantoms of BraTS's size, with nnU-Net's patch and network for BraTS."""
+
+    def make(path: Path) -> None:
+        source = phantoms.write_brats(path.with_name("source"), 4, "brats2023")
+        kinds = phantoms.BRATS_2023_NAMES.values()
+        cases = {
+            f"brain_{index}": [case / f"{case.name}-{kind}.nii.gz" for kind in kinds]
+            for index, case in enumerate(sorted(source.iterdir()))
+        }
+        _write_raw(path, cases, list(phantoms.BRATS_CONTRASTS), 4)
+
+    raw, filters = kept("raw/Dataset002_Brains", make), [32, 64, 128, 256, 320, 320]
+    return {"raw": raw, "channels": 4, "classes": 4, "patch": [128] * 3, "filters": filters, "batch": 2}
+
+
+def hippocampus_source() -> Path:
+    data = Path(os.environ.get("RANKWISE_TEST_DATA", ROOT.parent / "shared" / "data"), "Task04_Hippocampus")
+    if not data.is_dir():
+        raise SystemExit("Set RANKWISE_TEST_DATA to a folder that holds the Decathlon's Task04_Hippocampus.")
+    return data
+
+
+def hippocampus() -> Task:
+    cases = _decathlon_cases(hippocampus_source())
+    return _small_volumes(kept("raw/Dataset004_Hippocampus", lambda path: _write_raw(path, cases, ["MRI"], 3)))
+
+
+def nnunet_preprocessed(task: Task) -> Path:
+    return kept(
+        f"nnunet/{task['raw'].name}", lambda path: call("nnunet", "preprocess", None, task=task, preprocessed=path)
+    )
+
+
+def has_cuda() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
