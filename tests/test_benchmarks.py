@@ -24,21 +24,31 @@ def docs(tmp_path):
 def test_the_page_shows_the_recorded_results(docs):
     page.write(docs)
     assert (docs / "performance.md").read_text("utf-8") == (DOCS / "performance.md").read_text("utf-8")
-    assert (docs / "performance/ratios.svg").exists() and (docs / "performance/dice.svg").exists()
 
 
-def test_a_gpu_result_fills_its_row_and_is_held_to_its_own_targets(docs):
-    results = page.read_results(docs)
-    dynunet, swin = ({**results[row]["result"], "speedup": 1.6} for row in ("dynunet_training", "swin_step"))
-    dynunet["rankwise"] = {**dynunet["rankwise"], "data_share": 0.03}
-    machine = {**results["swin_step"]["machine"], "gpu": "a test's GPU"}
-    results["gpu"] = {"machine": machine, "result": {"dynunet": dynunet, "swin": swin}}
+def test_results_fill_their_rows_and_are_held_to_their_machines_targets(docs):
+    ours = {"patches_per_second": 1.6, "data_share": 0.03}
+    dynunet = {"rankwise": ours, "peers": {"MONAI": {"patches_per_second": 1}}, "speedup": 1.6}
+    swin = {f"{side}_{what}": 1 for side in ("stock", "rankwise") for what in ("step_seconds", "peak_mib")}
+    swin |= {"speedup": 1.6, "memory_ratio": 0.4}
+    cpu = {**page.read_results(docs)["node_memory"]["machine"], "gpu": None, "native_bf16": False}
+    results = {
+        "dynunet_training": {"machine": cpu, "result": dynunet},
+        "swin_step": {"machine": cpu, "result": swin},
+        "gpu": {"machine": {**cpu, "gpu": "a test's GPU"}, "result": {"dynunet": dynunet, "swin": swin}},
+        "dice_rankwise": {"machine": cpu, "result": [{"seconds": 90, "steps": 500, "dice": 0.5}]},
+    }
     (docs / page.RESULTS).write_text(json.dumps(results))
     page.write(docs)
     text = (docs / "performance.md").read_text("utf-8")
-    verdicts = [line.split("|")[-2].strip() for line in text.splitlines() if line.startswith("| On a GPU")]
-    assert verdicts == ["met", "**missed**", "met", ""]
-    assert "a test's GPU" in text
+
+    def verdicts(*starts):
+        return [line.split("|")[-2].strip() for line in text.splitlines() if line.startswith(starts)]
+
+    assert verdicts("| DynUNet", "| Swin") == ["met", "**missed**", "met"]
+    assert verdicts("| On a GPU") == ["met", "**missed**", "met", ""]
+    assert "a test's GPU" in text and "| `loader` | not measured" in text and "| 90 | 500 | 0.5000 |" in text
+    assert all((docs / "performance" / name).exists() for name in ("ratios.svg", "dice.svg"))
 
 
 def test_a_page_without_markers_is_left_alone(docs):

@@ -55,7 +55,7 @@ def run() -> dict[str, Any]:
         root = Path(folder)
         _write_model(root / "models")
         phantoms.save(root / "images" / "ct.nii.gz", _volume(), np.diag([-1.0, -1.0, 1.0, 1.0]))
-        options = {
+        options: dict[str, Any] = {
             "dataset_dir": root / "images",
             "checkpoint": root / "models" / "model.pt",
             "output_dir": root / "out",

@@ -188,10 +188,13 @@ def write(docs: Path) -> None:
     lines: list[Line] = []
     for row, describe in TABLE.items():
         own = list(describe(results[row]["result"], results[row]["machine"])) if row in results else []
-        text += [line.text() for line in own] or [f"| {'On a GPU' if row == 'gpu' else row} | not measured | | | | |"]
+        text += [line.text() for line in own] or [
+            f"| {'On a GPU' if row == 'gpu' else f'`{row}`'} | not measured | | | | |"
+        ]
         lines += own
+    text += [f"| `dice_{side}` | not measured | | | | |" for side in CURVES if f"dice_{side}" not in results]
     text += ["", *_hardware(results)]
-    if lines:
+    if len(lines) > 1:
         _plot_ratios(lines, docs / "performance" / "ratios.svg")
         text += ["", "![Each ratio against its target](performance/ratios.svg)"]
     curves = {name: results[f"dice_{side}"]["result"] for side, name in CURVES.items() if f"dice_{side}" in results}

@@ -100,7 +100,7 @@ def brains() -> Task:
 
 
 def hippocampus_source() -> Path:
-    data = Path(os.environ.get("RANKWISE_TEST_DATA", ROOT.parent / "shared" / "data"), "Task04_Hippocampus")
+    data = Path(os.environ.get("RANKWISE_TEST_DATA", "."), "Task04_Hippocampus")
     if not data.is_dir():
         raise SystemExit("Set RANKWISE_TEST_DATA to a folder that holds the Decathlon's Task04_Hippocampus.")
     return data

@@ -75,7 +75,8 @@ def _prune(store: Store, older_than_days: float, max_gb: float) -> None:
     doomed = [file for file in _of_kind(files, PARTIAL_SUFFIX, ".lock") if file.idle_seconds > LEFTOVER_SECONDS]
     note_seconds = min(older_than_days, STALE_NOTE_DAYS) * DAY_SECONDS
     doomed += [note for note in _of_kind(files, NOTE_SUFFIX) if note.idle_seconds > note_seconds]
-    kept, size = [], 0
+    kept: list[Any] = []
+    size = 0
     for entry in _of_kind(files, ENTRY_SUFFIX):
         size += entry.size
         is_wanted = entry.idle_seconds <= older_than_days * DAY_SECONDS and size <= max_gb * 2**30

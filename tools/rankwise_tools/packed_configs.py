@@ -101,6 +101,6 @@ def packed_configs(
         inference = _inference(configs["inference.json"], base, training, needs_network_def)
         configs["inference.json"] = inference | {"checkpoint": ensemble}
     if "evaluate.json" in configs:  # the split names cases, so it stays behind, and every case is scored
-        chosen = {name: training.pop(name) for name in ("tta", "largest_component") if name in training}
+        chosen: dict[str, Any] = {name: training.pop(name) for name in ("tta", "largest_component") if name in training}
         configs["evaluate.json"] |= {"fold": "all", "checkpoint": ensemble, **chosen}
     return configs

@@ -26,7 +26,7 @@ ENTRY_POINTS = {
     *("tracking_uri", "experiment_name", "run_name", "save_execute_config", "is_not_rank0"),
     *("config_file", "meta_file", "logging_file", "tracking", "init_id", "run_id", "final_id"),
     *("workflow_type", "properties_path", "use_gpu", "amp"),
-    *(entry["id"] for entry in (*TrainProperties.values(), *InferProperties.values())),
+    *(entry["id"] for entry in (*TrainProperties.values(), *InferProperties.values())),  # type: ignore[index]
 }
 # What other tools call our options.
 OTHER_NAMES = {"batch_size": "global_batch_size", "lr": "learning_rate", "roi_size": "patch_size", "out": "output_dir"}

@@ -92,7 +92,7 @@ def left_out(split: Split, cases: Sequence[Case]) -> list[Problem]:
 
 def leaks(split: Split, keys: dict[str, str | None], what: str, remedy: str) -> list[Problem]:
     """Warnings for cases that share a key, such as their patient, and lie on both sides of a fold."""
-    found = {}
+    found: dict[str | None, Problem] = {}
     for number, fold in enumerate(split):
         trained = {keys.get(name): name for name in fold["train"]}
         for name in fold["val"]:

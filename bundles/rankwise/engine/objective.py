@@ -41,7 +41,7 @@ class Objective(nn.Module):
     def __init__(self, loss: Any, ignores_voxels: bool = False) -> None:
         super().__init__()
         self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
-        self.loss = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
+        self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
         parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
         if not self.spans_batch and any(getattr(part, "batch", False) is True for part in parts):
@@ -89,4 +89,4 @@ class Objective(nn.Module):
 def _downsampled(target: Tensor, head: Tensor) -> Tensor:
     """Nearest neighbour, as a view."""
     steps = [full // small for full, small in zip(target.shape[2:], head.shape[2:], strict=True)]
-    return target[(..., *(slice(step // 2, None, step) for step in steps))]
+    return target[(slice(None), slice(None), *(slice(step // 2, None, step) for step in steps))]

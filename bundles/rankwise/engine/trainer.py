@@ -152,7 +152,7 @@ class Trainer(SupervisedTrainer):
             _start_momentum_at_zero(self.optimizer)
         for module in self.network.modules():
             if options.gradient_checkpointing and hasattr(module, "use_checkpoint"):
-                module.use_checkpoint = True
+                module.use_checkpoint = True  # type: ignore[assignment]
         group = world.first_ranks(ranks) if ranks > 1 else None
         self.gradient = None
         if loader.slots:

@@ -37,9 +37,8 @@ def _confusion(prediction: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def _surface_scores(masks: Sequence[np.ndarray], spacing: Sequence[float], tolerance_mm: float) -> tuple[float, float]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        _, distances, _ = get_edge_surface_distance(
-            *(torch.from_numpy(np.pad(mask, 1)) for mask in masks), spacing=list(spacing), symmetric=True
-        )
+        predicted, true = (torch.from_numpy(np.pad(mask, 1)) for mask in masks)
+        _, distances, _ = get_edge_surface_distance(predicted, true, spacing=list(spacing), symmetric=True)
     hd95 = max(float(np.percentile(one_way.numpy(), 95)) for one_way in distances)
     return hd95, float((torch.cat(list(distances)) <= tolerance_mm).double().mean())
 

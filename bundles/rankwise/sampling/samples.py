@@ -27,7 +27,7 @@ def _is_ours(transform: Callable) -> bool:
 def _for_others(sample: Sample) -> Sample:
     """Other people's transforms expect float32, and may work in place, which on a mapped case is a crash."""
     copies = {key: sample[key].copy() for key in TENSORS if isinstance(sample.get(key), np.ndarray)}
-    image = copies.get("image", sample["image"])
+    image: Any = copies.get("image", sample["image"])
     is_array = isinstance(image, np.ndarray)
     return {**sample, **copies, "image": image.astype(np.float32, copy=False) if is_array else image.float()}
 

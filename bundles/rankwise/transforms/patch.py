@@ -22,7 +22,7 @@ def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int], flips: Seq
         prefetch(array, source)
         place = [slice(s.start - a, s.stop - a) for s, a in zip(source, start, strict=True)]
         # Reordering whole rows costs nothing, but NumPy would reverse a row one value at a time.
-        np.flip(result, [axis + 1 for axis in flips if axis != 2])[(slice(None), *place)] = part
+        np.flip(result, tuple(axis + 1 for axis in flips if axis != 2))[(slice(None), *place)] = part
     patch = torch.from_numpy(result)
     if 2 not in flips:
         return patch
@@ -89,7 +89,7 @@ class RandPatchd(Randomizable, Transform):
         in_plane = np.arange(3) != self.thick_axis
         limits = np.full(3, self.rotation_degrees) if in_plane.all() else 180.0 * ~in_plane
         angles = self.R.uniform(-1, 1, 3) * limits * rotate
-        factor = self.R.uniform(*self.scale_range) if scale else 1.0
+        factor = self.R.uniform(self.scale_range[0], self.scale_range[1]) if scale else 1.0
         return np.asarray(Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(in_plane, factor, 1))
 
     def _warp(

@@ -5,7 +5,7 @@ import ctypes
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def _brats_recipe(side: int) -> T.Compose:
     )
 
 
-def _endless(items: Iterable) -> Iterator:
+def _endless(items: Any) -> Iterator:
     while True:
         yield from items
 
@@ -78,8 +78,8 @@ def brats_loader(data: str, seconds: float) -> dict[str, float]:
 
 def cold_reads(data: str, scratch: str, side: int) -> dict[str, float]:
     dataset = PersistentDataset(_brats_items(data), _brats_recipe(side), f"{scratch}/persistent")
-    for _ in dataset:
-        pass
+    for index in range(len(dataset)):
+        dataset[index]
     items = _endless(dataset)
     return meters.cold_reads(Path(scratch, "persistent").iterdir(), lambda: next(items), len(dataset))
 
