@@ -44,6 +44,7 @@ def main() -> None:
     if unknown := [row for row in arguments.rows if row not in ROWS]:
         parser.error(f"There is no row {unknown[0]!r}. Choose among {', '.join(ROWS)}.")
     page.write(arguments.docs)  # fail now, and not after the first measurement
+    (arguments.docs / page.RESULTS).parent.mkdir(exist_ok=True)
     rows = arguments.rows or [row for row in ROWS if row != "gpu" or workspace.has_cuda()]
     for row in () if arguments.page_only else rows:
         module, function = ROWS[row]
