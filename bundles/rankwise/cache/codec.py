@@ -79,7 +79,9 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 return {"numpy_type": np.dtype(value).str}
         raise NotStorable(f"a {type(value).__name__}")
 
-    return walk(item), arrays
+    tree, kept = walk(item), arrays.copy()
+    arrays.clear()  # `walk` refers to itself, so what it holds would live until a garbage collection
+    return tree, kept
 
 
 def _tidy(path: str) -> str:
