@@ -78,9 +78,20 @@ def diagnosis(folder):
     return found
 
 
+class IdleMachine:
+    """Hides the other tests, which really do contend for the cores."""
+
+    def attach(self, trainer):
+        cores.read_threads = dict
+
+
+IDLE = {"_target_": "test_diagnosis.IdleMachine"}
+
+
 def test_a_data_bound_run(dataset, tmp_path):
     slow = {"_target_": "parts.Tally", "path": str(tmp_path / "tally"), "seconds": 0.2}
-    job = train(dataset, tmp_path / "run", overlay={"extra_transforms": [slow]}, **STEPS).succeed()
+    overlay = {"extra_transforms": [slow], "+train#handlers": [IDLE]}
+    job = train(dataset, tmp_path / "run", overlay=overlay, **STEPS).succeed()
     found = diagnosis(tmp_path / "run")
     assert found["bound"] == "data"
     assert "num_workers" in found["summary"] and found["summary"] in job.output
@@ -99,7 +110,7 @@ class SlowRank:
 
 def test_a_slow_rank_is_named_early_and_at_the_end(dataset, tmp_path):
     overlay = {
-        "+train#handlers": [{"_target_": "test_diagnosis.SlowRank", "rank": 1, "seconds": 0.5}],
+        "+train#handlers": [{"_target_": "test_diagnosis.SlowRank", "rank": 1, "seconds": 0.5}, IDLE],
         f"train#handlers#{_place_of('rankwise.Diagnosis')}#early_steps": 6,
     }
     job = train(dataset, tmp_path, overlay=overlay, ranks=2, **STEPS).succeed()

@@ -62,7 +62,7 @@ def describe(error: BaseException) -> str:
     if message := remedy(error):
         return message
     cause = next((link for link in _chain(error) if not str(link).startswith(MONAI_WRAPPERS)), error)
-    if world.current().size > 1 and LOST_PEER.search(str(cause)):
+    if world.current().size > 1 and isinstance(cause, RuntimeError) and LOST_PEER.search(str(cause)):
         return LOST_PEER_MESSAGE
     component = re.match(r"Failed to instantiate component '(.*?)'", str(error))
     where = f" on rank {world.current().rank}" if world.current().size > 1 else ""

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -78,5 +79,10 @@ def in_workers(
     try:
         for result in results:  # noqa: UP028  (`yield from` would look for a `close` that the iterator lacks)
             yield result
+    except (OSError, EOFError) as error:  # a worker that dies while handing a sample over shows as a broken socket
+        time.sleep(0.5)
+        if dead := [worker.pid for worker in results._workers if not worker.is_alive()]:
+            raise RuntimeError(f"DataLoader worker (pid {dead[0]}) exited unexpectedly.") from error
+        raise
     finally:
         results._shutdown_workers()
