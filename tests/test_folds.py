@@ -115,7 +115,7 @@ def test_experiments_of_which_one_fails(recipe, tmp_path):
 @pytest.mark.slow
 def test_pretraining_has_a_loss_to_report_and_nothing_to_score(dataset, tmp_path):
     flags = {"dataset_dir": dataset / "imagesTr", "epochs": 1, "steps_per_epoch": 2, "global_batch_size": 2}
-    flags["patch_size"] = "32,64,32"
+    flags["patch_size"] = "64,32,32"
     job = folds("--quick", bundle="swin_unetr_pretrain", folds=0, output_dir=tmp_path, **flags).succeed()
     loss = f"{records(tmp_path / 'fold_0', 'validation')[-1]['loss']:.4f}"
     assert f"loss {loss}" in job.output and loss in (tmp_path / "fold_0/report.html").read_text()

@@ -126,9 +126,7 @@ def test_the_published_network_and_recipe_take_a_step(bundle, brains, tmp_path):
     """At a smaller patch and batch, for time."""
     data = brains if bundle == "brats" else phantoms.write_decathlon(tmp_path / "data", 2, (40, 40, 40), modality="CT")
     flags = {"quick": False, "steps_per_epoch": 1, "fold": "all", "global_batch_size": 2}
-    run(
-        bundle, data, tmp_path / "run", patch_size="32,32,32" if bundle == "pretrain" else "32,32,64", **flags
-    ).succeed()
+    run(bundle, data, tmp_path / "run", patch_size="64,32,32", **flags).succeed()
     before = torch.load(tmp_path / "run/checkpoints/step_000000000.pt", weights_only=True)["network"]
     after = torch.load(tmp_path / "run/models/model.pt", weights_only=True)
     name = "swinViT.patch_embed.proj.weight"
