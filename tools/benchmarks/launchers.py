@@ -15,7 +15,7 @@ from rankwise_tools.arguments import as_flags
 from rankwise_tools.launch import bundle_command, free_port
 
 RANKS = 2
-SCHEDULE = {"epochs": 1, "steps_per_epoch": 60, "fold": "all"}
+SCHEDULE = {"epochs": 1, "steps_per_epoch": 30, "fold": "all"}
 
 
 def _rank(rank: int, port: int, arguments: dict[str, Any]) -> None:
