@@ -42,8 +42,9 @@ def _measure(ours: bool) -> tuple[float, float]:
     import psutil
     import torch
 
-    from rankwise.networks.accelerate import accelerate, tune_process
+    from rankwise.networks.accelerate import accelerate
     from rankwise.networks.swin import SwinUNETR
+    from rankwise.runtime.allocator import tune_process
 
     torch.set_num_threads(1)
     torch.manual_seed(0)

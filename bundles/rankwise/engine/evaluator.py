@@ -17,10 +17,11 @@ from rankwise.engine.gradient import autocast
 from rankwise.engine.inferer import SlidingWindow
 from rankwise.engine.objective import Objective
 from rankwise.job import Job
-from rankwise.networks.accelerate import accelerate, tune_process
+from rankwise.networks.accelerate import accelerate
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
+from rankwise.runtime.allocator import tune_process
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.loaders import CaseLoader
 from rankwise.sampling.samples import Stages
@@ -45,12 +46,12 @@ class _CaseEvaluator(SupervisedEvaluator):
             state.epoch = state.max_epochs = max(global_epoch, 1)
             state.iteration, state.metrics = 0, {}
             self.fire_event(Events.STARTED)
-            if self.job.device.type == "cpu":
-                tune_process()
             for network in (self.network, *self.other_networks):
                 check_patch_size(network, self.loader.plan.patch_size)
                 accelerate(network, self.job.device)
             self.loader.prepare()
+            if self.job.device.type == "cpu":
+                tune_process()
             state.epoch_length = len(self.loader.indices or ())
             self.fire_event(Events.EPOCH_STARTED)
             world.together(self._run_cases)

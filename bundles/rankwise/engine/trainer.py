@@ -23,10 +23,11 @@ from rankwise.engine.gradient import Gradient
 from rankwise.engine.objective import Objective
 from rankwise.errors import Stopped, UserError
 from rankwise.job import Job
-from rankwise.networks.accelerate import accelerate, tune_process
+from rankwise.networks.accelerate import accelerate
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
+from rankwise.runtime.allocator import tune_process
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.loaders import PatchLoader
 
@@ -120,6 +121,8 @@ class Trainer(SupervisedTrainer):
             self.loader.prepare()
             self._set_up()
             self.fire_event(TrainingEvents.READY)
+            if job.device.type == "cpu":
+                tune_process()
             job.watchdog.has_unsaved_work = True
             try:
                 with job.clock.measure("other"):
@@ -144,8 +147,6 @@ class Trainer(SupervisedTrainer):
             *(self.state.max_epochs, self.state.epoch_length),
         )
         self._warn(ranks)
-        if job.device.type == "cpu":
-            tune_process()
         accelerate(self.network, job.device)
         self.objective.to(job.device)
         if self.grad_scaler.is_enabled():

@@ -1,6 +1,5 @@
 """Splitting per-case work among ranks and their local processes."""
 
-import ctypes
 import logging
 import sys
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from rankwise.runtime import pulse, resources, world
+from rankwise.runtime.allocator import release_freed_memory
 from rankwise.runtime.workers import in_workers
 
 logger = logging.getLogger(__name__)
@@ -86,6 +86,5 @@ def spread(
         for turn in range(stride):  # more than one turn only when memory cannot hold a case for every rank
             for part in world.together(do_mine if me.local_rank % stride == turn else list):
                 finished.update(part)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc would keep what the last case took
+    release_freed_memory()  # what the last case took
     return finished

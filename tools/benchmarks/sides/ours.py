@@ -92,7 +92,7 @@ def _throughput(loader: PatchLoader, seconds: float) -> float:
 
 
 def _loader_rates(loader: PatchLoader, seconds: float) -> dict[str, float]:
-    from rankwise.networks.accelerate import tune_process
+    from rankwise.runtime.allocator import tune_process
 
     tune_process()  # as the trainer does
     whole = _throughput(loader, seconds)

@@ -225,13 +225,14 @@ def inference(task: Task, images: str, scratch: str, channels_last: bool = False
     preprocessing = T.Compose(_preprocessing(task, ["image"]))
     postprocessing = T.Compose(
         [
-            T.Invertd("pred", preprocessing, "image"),
+            T.Invertd("pred", preprocessing.transforms[1], "image"),
             T.SaveImaged("pred", output_dir=f"{scratch}/monai", output_dtype="uint8", resample=False, print_log=False),
         ]
     )
     began = time.perf_counter()
     for batch in ThreadDataLoader(Dataset(items, preprocessing)):
         (case,) = decollate_batch(batch)
+        case["image"].applied_operations.pop()  # the normalisation, which must not be undone on a mask
         postprocessing({**case, "pred": MetaTensor(_predict(network, batch["image"].as_tensor(), task))})
     return time.perf_counter() - began
 
