@@ -1,6 +1,7 @@
 """An accelerated network against the plain one."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from monai.networks import blocks, nets
 from torch import distributed, nn
 
 from rankwise.networks.accelerate import accelerate
+from rankwise.networks.instance_norm import ChannelsLastInstanceNorm3d
 
 CPU = torch.device("cpu")
 
@@ -108,6 +110,31 @@ def test_each_kernel_is_exact_at_any_depth(depth):
     plain, fast = pair(build)
     x = torch.randn(2, 2, depth, 10, 14) + 3
     assert_agree(step(fast, x), step(plain.double(), x.double()), 5e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("stride", [1, 2, (1, 2, 2), (2, 1, 3)])
+@pytest.mark.parametrize("shape", [(3, 4, 5), (7, 9, 11), (12, 10, 9), (23, 8, 8)])
+def test_every_form_of_convolution_is_exact_with_and_without_gradients(shape, stride, batch):
+    for inputs, outputs, kernel in [(1, 8, 3), (4, 16, 3), (8, 8, 3), (16, 12, 3), (8, 3, 1), (3, 8, 1)]:
+        plain, fast = pair(functools.partial(nn.Conv3d, inputs, outputs, kernel, stride, kernel // 2))
+        x = torch.randn(batch, inputs, *shape) + 1
+        expected = step(plain.double(), x.double())
+        assert_agree(step(fast, x), expected, 2e-5)
+        with torch.no_grad():
+            assert_agree([fast(x).view(-1)], expected[:1], 5e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 7), (1, 2, 1), (5, 6, 7), (128, 128, 4)])
+def test_instance_norm_is_exact_far_from_zero(shape):
+    plain, _ = pair(lambda: nn.InstanceNorm3d(3, affine=True))
+    fast = ChannelsLastInstanceNorm3d(3, affine=True)
+    fast.load_state_dict(plain.state_dict())
+    fast.register_forward_hook(lambda module, inputs, output: output.contiguous())
+    x = torch.randn(2, 3, *shape) + 30 * torch.randn(2, 3, 1, 1, 1)
+    actual, expected = step(fast, x), step(plain.double(), x.double())
+    assert_agree(actual[::2], expected[::2], 1e-4)
+    assert (actual[1] - expected[1]).norm() <= 1e-3 * expected[1].norm() + 1e-5
 
 
 def test_swin_unetr_matches():

@@ -22,7 +22,7 @@ class ChannelsLastConv3d(nn.Conv3d):
         x = channels_last(input)
         if _is_fp32(x) and self.groups == 1 and self.dilation == (1, 1, 1) and self.padding_mode == "zeros":
             if self.kernel_size == self.stride == (1, 1, 1) and self.padding == (0, 0, 0):
-                return F.linear(x, weight.flatten(1), bias).movedim(-1, 1)
+                return _point_conv(x, weight.flatten(1), bias)
             if self.kernel_size == (3, 3, 3) and self.padding == (1, 1, 1):
                 return _cube_conv(x, weight, bias, self.stride)
         return super()._conv_forward(x.movedim(-1, 1), weight, bias)
@@ -50,16 +50,24 @@ def _is_fp32(x: Tensor) -> bool:
     return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
+def _point_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if len(weight) >= 8:
+        return F.linear(x, weight, bias).movedim(-1, 1)
+    # A few classes do not fill a vector, so they come out channels-first, as the loss wants them anyway.
+    y = torch.bmm(weight.expand(len(x), -1, -1), x.flatten(1, 3).mT)
+    return (y if bias is None else y + bias[:, None]).unflatten(2, x.shape[1:4])
+
+
 def _cube_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...]) -> Tensor:
     """A padded 3x3x3 convolution of a (B, D, H, W, C) volume. The thresholds come from timing each form."""
     batch, depth, height, width, channels = x.shape
     voxels = depth * height * width
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     if stride == (1, 1, 1):
-        if channels < 8:
+        if channels < (8 if needs_gradient else 4):
             return _add_bias(_stacked_conv(x, weight, stride), bias)
         # On a small map, transforming the weights costs more than it saves; so does transforming a narrow one forward.
-        if depth >= 8 and voxels >= 1000 and (needs_gradient or len(weight) > 8):
+        if channels >= 8 and depth >= 8 and voxels >= 1000 and (needs_gradient or len(weight) > 8):
             return _add_bias(winograd_conv(x, weight), bias)
     if not needs_gradient:
         return torch.mkldnn_convolution(x.movedim(-1, 1), weight, bias, (1, 1, 1), stride, (1, 1, 1), 1)

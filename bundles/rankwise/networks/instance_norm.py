@@ -1,5 +1,6 @@
 """Instance norm for activations that lie channels-last."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,38 +23,51 @@ class ChannelsLastInstanceNorm3d(nn.InstanceNorm3d):
         return _InstanceNorm.apply(x, weight, bias, self.eps).to(input.dtype)
 
 
-def _channel_mean(x: Tensor) -> Tensor:
-    """The (B, C) means of a (B, D, H, W, C) volume. Adding whole rows first keeps the vector units busy."""
-    return x.flatten(1, 2).sum(1).sum(1) / x.shape[1:4].numel()
+def _rows(volume: Tensor) -> Tensor:
+    """(B, C, D, H, W) as (B, D * H, W * C). Working on whole rows keeps the vector units busy, and the sums short."""
+    return channels_last(volume).flatten(3).flatten(1, 2)
 
 
-def _as_row(values: Tensor, x: Tensor) -> Tensor:
-    """(B, C) values repeated along a row of `x`, so that a broadcast's inner loop spans the row and not one voxel."""
-    return values[:, None, None, None].repeat(1, 1, 1, x.shape[3], 1)
+def _along_row(values: Tensor, rows: Tensor) -> Tensor:
+    """(B, C) values as (B, 1, W * C)."""
+    return values[:, None].repeat(1, 1, rows.shape[2] // values.shape[1])
+
+
+def _by_channel(results: Iterable[Sequence[Tensor]], channels: int) -> list[Tensor]:
+    """Each sample's several (W * C,) results as several (B, W, C) tensors."""
+    return [torch.stack(parts).unflatten(1, (-1, channels)) for parts in zip(*results, strict=True)]
 
 
 class _InstanceNorm(torch.autograd.Function):
+    """Batch norm's kernels sum down each column without a temporary copy. A channel's columns are pooled after."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         # The result must not be a view: an in-place activation on a view makes autograd copy the gradient twice.
-        result = torch.empty_like(x, memory_format=torch.channels_last_3d)
-        x = channels_last(x)
-        centred = x - _as_row(_channel_mean(x), x)
-        out = torch.mul(centred, centred, out=result.movedim(1, -1))
-        inverse_std = (_channel_mean(out) + eps).rsqrt()
+        result, rows = torch.empty_like(x, memory_format=torch.channels_last_3d), _rows(x)
+        columns = (torch.batch_norm_update_stats(sample, None, None, 0) for sample in rows)
+        means, variances = _by_channel(columns, len(weight))
+        mean = means.mean(1)
+        inverse_std = ((variances + (means - mean[:, None]).square()).mean(1) + eps).rsqrt()
         scale = inverse_std * weight
-        ctx.save_for_backward(centred, inverse_std, scale)
-        torch.addcmul(_as_row(bias[None], x), centred, _as_row(scale, x), out=out)
+        ctx.save_for_backward(rows, mean, inverse_std, scale)
+        torch.addcmul(_along_row(bias - mean * scale, rows), rows, _along_row(scale, rows), out=_rows(result))
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        centred, inverse_std, scale = ctx.saved_tensors
-        grad = channels_last(grad)
-        out = grad * centred
-        shift, slope = _channel_mean(grad), _channel_mean(out) * inverse_std
-        torch.addcmul(_as_row(-scale * shift, grad), centred, _as_row(-scale * slope * inverse_std, grad), out=out)
-        out.addcmul_(grad, _as_row(scale, grad))
-        voxels = grad.shape[1:4].numel()
-        return out.movedim(-1, 1), slope.sum(0) * voxels, shift.sum(0) * voxels, None
+        rows, mean, inverse_std, scale = ctx.saved_tensors
+        result, grads = torch.empty_like(grad, memory_format=torch.channels_last_3d), _rows(grad)
+        samples = zip(grads, rows, _along_row(mean, rows)[:, 0], _along_row(inverse_std, rows)[:, 0], strict=True)
+        columns = (
+            torch.ops.aten.native_batch_norm_backward(g, x, None, None, None, m, i, True, 0, [False, True, True])[1:]
+            for g, x, m, i in samples
+        )
+        weight_grad, bias_grad = (sums.sum(1) for sums in _by_channel(columns, mean.shape[1]))
+        voxels = grad.shape[2:].numel()
+        slope = -scale * inverse_std * weight_grad / voxels
+        shift = -scale * bias_grad / voxels - mean * slope
+        out = torch.addcmul(_along_row(shift, rows), rows, _along_row(slope, rows), out=_rows(result))
+        out.addcmul_(grads, _along_row(scale, rows))
+        return result, weight_grad.sum(0), bias_grad.sum(0), None

@@ -1,40 +1,55 @@
-"""A 3x3x3 convolution by Winograd's algorithm along the first axis, which needs half the multiplications."""
+"""A 3x3x3 convolution by Winograd's algorithm along the first axis, which needs at most half the multiplications.
 
+A tile of m output planes takes m + 2 two-dimensional convolutions instead of 3m. See Lavin and Gray, "Fast Algorithms
+for Convolutional Neural Networks", whose F(m, 3) this is.
+"""
+
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.polynomial.polynomial import polyfromroots
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from rankwise.networks.layout import channels_last
 
-# Winograd's F(4, 3), as in Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks": a tile of four output
-# planes takes six 2D convolutions instead of twelve. The input matrix is B^T without its outer columns, which belong
-# to the neighbouring tiles and hold one entry each: 4 in the first row and 1 in the last.
-_INPUT = [[0, -5, 0, 1], [-4, -4, 1, 1], [4, -4, -1, 1], [-2, -1, 2, 1], [2, -1, -2, 1], [4, 0, -5, 0]]
-_KERNEL_TIMES_24 = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
-_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+# Where the polynomials are evaluated, besides infinity. A tile of m takes the first m + 1; a longer one rounds badly.
+POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
+TILES = (6, 5, 4)
+
+
+@cache
+def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What transforms a tile's m + 2 input planes, the kernel's three planes, and the products into m output planes."""
+    points = np.array(POINTS[: tile + 1])
+    others = [np.delete(points, index) for index in range(len(points))]
+    inputs = np.array([*(np.append(polyfromroots(roots), 0) for roots in others), polyfromroots(points)])
+    scales = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
+    kernels = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], np.eye(3)[-1]])
+    return inputs, kernels, np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
 
 
 def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """Convolve a contiguous (B, D, H, W, C) volume, with a padding of one and no bias."""
     depth = x.shape[1]
-    if depth % 4:
-        return winograd_conv(F.pad(x, (0, 0, 0, 0, 0, 0, 0, -depth % 4)), weight)[:, :depth].contiguous()
-    kernels = torch.tensordot(weight.new_tensor(_KERNEL_TIMES_24) / 24, weight.permute(2, 0, 3, 4, 1), dims=1)
-    pairs = zip(_WinogradInput.apply(x), kernels, strict=True)
-    return _WinogradOutput.apply(len(x), *(_conv_planes(planes, kernel.movedim(-1, 1)) for planes, kernel in pairs))
-
-
-def _conv_planes(planes: Tensor, weight: Tensor) -> Tensor:
-    """A 3x3 convolution of (N, H, W, C) planes."""
-    return channels_last(F.conv2d(planes.movedim(-1, 1), weight, padding=1))
+    tile = min(TILES, key=lambda m: (depth % m > 0, -(-depth // m) * (m + 2)))  # padding costs two copies
+    padded = F.pad(x, (0, 0, 0, 0, 0, 0, 0, -depth % tile)) if depth % tile else x
+    kernels = torch.tensordot(weight.new_tensor(_matrices(tile)[1]), weight.permute(2, 0, 3, 4, 1), dims=1)
+    products = (
+        channels_last(F.conv2d(planes.movedim(-1, 1), kernel.movedim(-1, 1), padding=1))
+        for planes, kernel in zip(_Input.apply(padded, tile), kernels, strict=True)
+    )
+    result = _Output.apply(len(x), *products)
+    return result[:, :depth].contiguous() if depth % tile else result
 
 
 def _spread(matrix: Tensor, volume: Tensor) -> Tensor:
-    """Mix each tile of a (B, D, H, W, C) volume into six planes: (6, B * D / 4, H, W, C)."""
-    tiles = volume.reshape(-1, 4, volume.shape[2:].numel())
-    planes = volume.new_empty(6, len(tiles), *volume.shape[2:])
+    """Mix each tile of a (B, D, H, W, C) volume into m + 2 planes: (m + 2, B * D / m, H, W, C)."""
+    tiles = volume.reshape(-1, matrix.shape[1], volume.shape[2:].numel())
+    planes = volume.new_empty(len(matrix), len(tiles), *volume.shape[2:])
     # `mm` writes strided rows directly, where `bmm` would need a second pass to sort the planes.
     for tile, out in zip(tiles, planes.flatten(2).unbind(1), strict=True):
         torch.mm(matrix, tile, out=out)
@@ -43,37 +58,42 @@ def _spread(matrix: Tensor, volume: Tensor) -> Tensor:
 
 def _collect(matrix: Tensor, planes: tuple[Tensor, ...], batch: int) -> Tensor:
     """The transpose of `_spread`."""
-    volume = planes[0].new_empty(batch, 4 * len(planes[0]) // batch, *planes[0].shape[1:])
-    for index, out in enumerate(volume.view(len(planes[0]), 4, -1)):
+    volume = planes[0].new_empty(batch, len(matrix) * len(planes[0]) // batch, *planes[0].shape[1:])
+    for index, out in enumerate(volume.view(len(planes[0]), len(matrix), -1)):
         torch.mm(matrix, torch.stack([part[index] for part in planes]).flatten(1), out=out)
     return volume
 
 
-class _WinogradInput(torch.autograd.Function):
+class _Input(torch.autograd.Function):
+    """The matrix's outer columns belong to the neighbouring tiles. Each holds one entry, in its corner."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, ...]:
-        ctx.batch = len(x)
-        planes = _spread(x.new_tensor(_INPUT), x)
+    def forward(ctx: Any, x: Tensor, tile: int) -> tuple[Tensor, ...]:
+        ctx.batch, matrix = len(x), _matrices(tile)[0]
+        planes = _spread(x.new_tensor(matrix[:, 1:-1]), x)
         by_sample = planes.unflatten(1, (ctx.batch, -1))
-        by_sample[0, :, 1:].add_(x[:, 3:-1:4], alpha=4)
-        by_sample[5, :, :-1].add_(x[:, 4::4])
+        by_sample[0, :, 1:].add_(x[:, tile - 1 : -1 : tile], alpha=matrix[0, 0])
+        by_sample[-1, :, :-1].add_(x[:, tile::tile])
         return planes.unbind()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        grad = _collect(grads[0].new_tensor(_INPUT).T, grads, ctx.batch)
-        grad[:, 3:-1:4].add_(grads[0].unflatten(0, (ctx.batch, -1))[:, 1:], alpha=4)
-        grad[:, 4::4].add_(grads[5].unflatten(0, (ctx.batch, -1))[:, :-1])
-        return grad
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        tile = len(grads) - 2
+        matrix = _matrices(tile)[0]
+        grad = _collect(grads[0].new_tensor(matrix[:, 1:-1]).T, grads, ctx.batch)
+        grad[:, tile - 1 : -1 : tile].add_(grads[0].unflatten(0, (ctx.batch, -1))[:, 1:], alpha=matrix[0, 0])
+        grad[:, tile::tile].add_(grads[-1].unflatten(0, (ctx.batch, -1))[:, :-1])
+        return grad, None
 
 
-class _WinogradOutput(torch.autograd.Function):
+class _Output(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, batch: int, *planes: Tensor) -> Tensor:
-        return _collect(planes[0].new_tensor(_OUTPUT), planes, batch)
+        ctx.matrix = planes[0].new_tensor(_matrices(len(planes) - 2)[2])
+        return _collect(ctx.matrix, planes, batch)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_spread(grad.new_tensor(_OUTPUT).T, grad)
+        return None, *_spread(ctx.matrix.T, grad)
