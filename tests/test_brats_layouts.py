@@ -30,7 +30,8 @@ def assert_is_the_phantom(data):
     assert len(data.listing.cases) == 2
     for index, case in enumerate(data.listing.cases):
         modalities, tissue = phantoms.brain(index, SHAPE)
-        np.testing.assert_array_equal(images.read_image(case.image, case.channels)[0].array, [*modalities.values()])
+        parts, _ = images.read_channels(case.image, case.channels)
+        np.testing.assert_array_equal([part.array[0] for part in parts], [*modalities.values()])
         label = images.read_label(case.label).array[0]
         for region, tissues in {"TC": [1, 3], "WT": [1, 2, 3], "ET": [3]}.items():
             np.testing.assert_array_equal(np.isin(label, labels.classes[region]), np.isin(tissue, tissues))

@@ -27,7 +27,7 @@ NIBABEL_DATA = Path(nib.__file__).parent / "tests" / "data"
 @pytest.mark.parametrize("form", forms.FILES)
 def test_each_form_gives_the_same_voxels_in_the_same_places(form, tmp_path):
     path = forms.FILES[form](tmp_path / "скан #1", ARRAY, AFFINE, 1)
-    volume, not_finite = images.read_image(str(path))
+    volume, not_finite = read_image(str(path))
     assert not_finite == ((ARRAY == 0).sum() if form.startswith("nan") else 0)
     np.testing.assert_array_equal(volume.oriented("RAS").array, ARRAY[None])
     expected = forms.tilted(AFFINE) if form == "oblique" else AFFINE
@@ -64,7 +64,7 @@ def test_a_damaged_header_is_read_or_refused_but_never_crashes(tmp_path):
         content[random.integers(0, 352, 4)] = random.integers(0, 256, 4)
         (tmp_path / "scan.nii").write_bytes(content)
         try:
-            assert images.read_image(str(tmp_path / "scan.nii"))[0].oriented("RAS").array.ndim == 4
+            assert read_image(str(tmp_path / "scan.nii"))[0].oriented("RAS").array.ndim == 4
         except UserError as error:
             refused += "scan.nii" in str(error)
     assert refused > 30
@@ -97,6 +97,11 @@ def test_the_limit_on_a_volume(shape, fits, tmp_path):
     else:
         with pytest.raises(UserError, match=f"the limit is {MOST_VALUES:,}"):
             images.read_volume(tmp_path / "scan.nii")
+
+
+def read_image(*arguments):
+    parts, not_finite = images.read_channels(*arguments)
+    return images.Volume(np.concatenate([part.array for part in parts]), parts[0].affine), not_finite
 
 
 def case_of(folder, label, label_affine=AFFINE):
@@ -163,7 +168,7 @@ def test_a_missing_reader_prints_its_install_command(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", ["nii.gz", "nrrd", "mha"])
 def test_channels_in_one_file(form, tmp_path):
     path = forms.FILES[form](tmp_path / "scan", np.stack([ARRAY, -ARRAY], -1), AFFINE)
-    np.testing.assert_array_equal(images.read_image(str(path), [1, 0])[0].array, [-ARRAY, ARRAY])
+    np.testing.assert_array_equal(read_image(str(path), [1, 0])[0].array, [-ARRAY, ARRAY])
 
 
 @pytest.mark.parametrize(("space", "signs"), [("RAS", [1, 1, 1]), ("LAS", [-1, 1, 1]), ("LPS", [-1, -1, 1])])
@@ -199,7 +204,7 @@ def test_a_dicom_series_with_a_gap_or_a_neighbour_is_refused(tmp_path):
 
 
 def assert_reads_as_nibabel_does(path):
-    theirs, (ours, _) = nib.load(path), images.read_image(str(path))
+    theirs, (ours, _) = nib.load(path), read_image(str(path))
     expected = np.nan_to_num(theirs.get_fdata()).reshape(*theirs.shape[:3], -1)
     np.testing.assert_allclose(np.moveaxis(ours.array, 0, -1), expected, rtol=1e-6)
     np.testing.assert_array_equal(ours.affine, theirs.affine)
@@ -240,3 +245,15 @@ def test_the_public_awkward_files(real_data):
     assert len(paths) == 10
     for path in paths:
         assert_reads_as_nibabel_does(path)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_box_is_the_same_in_any_memory_layout(seed):
+    random = np.random.default_rng(seed)
+    array = np.zeros((2, *random.choice([1, 3, 70, 90], 3)), np.float32)
+    array[0] = -0.0
+    array = np.flip(array.transpose(0, *(1 + random.permutation(3))), 1 + np.flatnonzero(random.integers(2, size=3)))
+    assert images.nonzero_box(array) == [[0, size] for size in array.shape[1:]]
+    places = random.integers(array.shape, size=(3, 4))
+    array[tuple(places.T)] = -1
+    assert images.nonzero_box(array) == np.stack([places.min(0), places.max(0) + 1], axis=1)[1:].tolist()

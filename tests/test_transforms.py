@@ -99,9 +99,11 @@ def test_a_case_is_turned_and_cropped_as_monai_does_it(tmp_path, axes):
     keys = ["image", "label"]
     steps = [monai.LoadImaged(keys, ensure_channel_first=True), monai.Orientationd(keys, "RAS", labels=None)]
     expected = monai.Compose([*steps, monai.CropForegroundd(keys, "image", lambda x: x != 0)])(item)
-    result = CropToNonzerod()(LoadCased(2, LABELS)(item))
-    for key in keys:
-        np.testing.assert_array_equal(result[key], expected[key].numpy())
+    result = LoadCased(2, LABELS, crop=True)(item)
+    for other in (result, CropToNonzerod()(LoadCased(2, LABELS)(item)), CropToNonzerod()(result)):
+        assert other["geometry"] == result["geometry"]
+        for key in keys:
+            np.testing.assert_array_equal(other[key], expected[key].numpy())
     assert result["geometry"]["spacing"] == [1, 2, 3]
     with pytest.raises(UserError, match="has 2 channels, but the model takes 1"):
         LoadCased(1)(item)

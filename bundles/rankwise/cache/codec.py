@@ -12,6 +12,8 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
+from rankwise.cache.boxed import Boxed
+
 
 class NotStorable(TypeError):
     """The item holds an object that only a pickle could keep."""
@@ -42,6 +44,8 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 tensor = value.detach().cpu()
                 plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
                 return {"tensor": [keep(plain.numpy()), walk(tensor.dtype), str(value.device)]}
+            case np.ndarray() if boxed := Boxed.of(value):
+                return {"boxed": [keep(boxed.inside), boxed.corner, list(boxed.shape)]}
             case np.ndarray():
                 return {"array": keep(value)}
             case np.generic():
@@ -89,8 +93,11 @@ def _tidy(path: str) -> str:
     return str(Path(os.path.expanduser(path)))
 
 
-def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any:
-    """NumPy arrays come back as they are given. Tensors are copied, since torch has no read-only ones."""
+def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str], boxes: bool = False) -> Any:
+    """NumPy arrays come back as they are given. Tensors are copied, since torch has no read-only ones.
+
+    With `boxes`, an item's `label` that was stored as a box stays a `Boxed`.
+    """
 
     def walk(node: Any) -> Any:
         if not isinstance(node, dict):
@@ -107,7 +114,15 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any
         tensor.meta, tensor.applied_operations = walk(body[1]), walk(body[2])
         return tensor
 
+    def box(body: list[Any]) -> Boxed:
+        return Boxed(arrays[body[0]], body[1], tuple(body[2]))
+
+    def entry(key: Any, node: Any) -> Any:
+        stays = boxes and key == "label" and isinstance(node, dict) and "boxed" in node
+        return box(node["boxed"]) if stays else walk(node)
+
     readers: dict[str, Any] = {
+        "boxed": lambda body: np.asarray(box(body)),
         "enum": member,
         "meta_tensor": meta_tensor,
         "tensor": lambda body: torch.from_numpy(arrays[body[0]].copy()).view(walk(body[1])).to(body[2]),
@@ -115,7 +130,7 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str]) -> Any
         "scalar": lambda index: arrays[index][()],
         "source": lambda index: paths[index],
         "tidied_source": lambda index: _tidy(paths[index]),
-        "dict": lambda pairs: {walk(key): walk(value) for key, value in pairs},
+        "dict": lambda pairs: {walk(key): entry(key, value) for key, value in pairs},
         "size": torch.Size,
         "tuple": lambda body: tuple(walk(body)),
         "slice": lambda body: slice(*walk(body)),

@@ -120,14 +120,17 @@ class SharedCacheDataset(Dataset):
         return True
 
     def mapped(self, index: int, whole: bool = False) -> Any:
-        """The cached part of an item of `data`, with NumPy arrays as read-only views of the store."""
+        """The cached part of an item of `data`, with NumPy arrays as read-only views of the store.
+
+        Unless the caller will read it `whole`, nothing is fetched ahead, and a sparse `label` is a `Boxed`.
+        """
         try:
             while self.enabled:
                 key, paths = self._key(index)
                 if entry := self.store.read(key):
                     for array in entry[1] if whole else ():
                         prefetch(array)
-                    return codec.decode(*entry, paths)
+                    return codec.decode(*entry, paths, boxes=not whole)
                 self._ensure(index)
         except (codec.NotStorable, fingerprint.NoFingerprint) as error:
             warnings.warn(f"Items are not cached, because one cannot be stored safely: {error}.", stacklevel=2)

@@ -227,8 +227,8 @@ def on_grid_of(reference: Volume, other: Volume, names: Sequence[object]) -> np.
     return turned.array
 
 
-def read_image(paths: str | Sequence[str], channels: Sequence[int] | None = None) -> tuple[Volume, int]:
-    """Read a case's files as one float32 volume. Also return how many values were not finite; they become 0."""
+def read_channels(paths: str | Sequence[str], channels: Sequence[int] | None = None) -> tuple[list[Volume], int]:
+    """A case's channels on one grid, as integers or float32, and how many values were not finite; they become 0."""
     paths = [paths] if isinstance(paths, str | Path) else paths
     first, *others = (read_volume(path) for path in paths)
     arrays = [first.array, *(on_grid_of(first, v, (paths[0], p)) for v, p in zip(others, paths[1:], strict=True))]
@@ -237,15 +237,14 @@ def read_image(paths: str | Sequence[str], channels: Sequence[int] | None = None
         if len(planes) != len(channels):
             raise UserError(f"{paths[0]} has {len(planes)} channels, but {len(channels)} are named. Add the rest.")
         planes = [planes[index] for index in channels]
-    # Files store x fastest. Keeping that order here leaves the one transposing copy to the end of the cropping.
-    array = np.empty((len(planes), *first.shape[::-1]), np.float32).transpose(0, 3, 2, 1)
     unusable = 0
-    for target, plane in zip(array, planes, strict=True):
-        target[...] = plane
-        if plane.dtype.kind == "f" and (bad := ~np.isfinite(target)).any():
-            unusable += int(bad.sum())
-            target[bad] = 0
-    return Volume(array, first.affine), unusable
+    for index, plane in enumerate(planes):
+        if plane.dtype.kind == "f":
+            planes[index] = plane = plane.astype(np.float32, copy=False)
+            if not (finite := np.isfinite(plane)).all():
+                unusable += plane.size - np.count_nonzero(finite)
+                planes[index] = np.where(finite, plane, np.float32(0))
+    return [Volume(plane[None], first.affine) for plane in planes], int(unusable)
 
 
 def read_label(path: str | Path) -> Volume:
@@ -273,10 +272,22 @@ def label_values(label: np.ndarray) -> list[int]:
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0])).tolist()
 
 
-def nonzero_box(image: np.ndarray) -> list[list[int]]:
+def nonzero_box(image: np.ndarray | Sequence[np.ndarray]) -> list[list[int]]:
     """[start, stop] on each axis of the voxels that are non-zero in any channel; everything, if there are none."""
-    mask = (image != 0).any(axis=0)
-    hits = [np.flatnonzero(mask.any(axis=tuple({0, 1, 2} - {axis}))) for axis in range(3)]
-    return [
-        [int(hit[0]), int(hit[-1]) + 1] if hit.size else [0, size] for hit, size in zip(hits, mask.shape, strict=True)
-    ]
+    seen = [np.zeros(size, bool) for size in image[0].shape]
+    for channel in image:
+        # In the order of memory, forwards, and in slabs that fit the processor's cache.
+        forwards = [slice(None, None, -1 if stride < 0 else 1) for stride in channel.strides]
+        order = np.argsort(-np.abs(channel.strides))
+        array = channel[tuple(forwards)].transpose(order)
+        planes, rows, columns = (seen[axis][forwards[axis]] for axis in order)
+        step = max(1, 2**17 // array[0].size)
+        shadow = np.zeros(array.shape[1:], bool)
+        for start in range(0, len(array), step):
+            mask = array[start : start + step] != 0
+            planes[start : start + step] |= mask.any(axis=(1, 2))
+            shadow |= mask.any(axis=0)
+        rows |= shadow.any(axis=1)
+        columns |= shadow.any(axis=0)
+    hits = [np.flatnonzero(axis) if axis.any() else [0, len(axis) - 1] for axis in seen]
+    return [[int(hit[0]), int(hit[-1]) + 1] for hit in hits]

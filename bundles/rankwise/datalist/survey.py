@@ -39,24 +39,32 @@ class Record:
     label_digest: str = ""
 
 
-def _digest(array: np.ndarray, box: list[list[int]], kind: type) -> str:
+def _inside(channel: np.ndarray, box: list[list[int]]) -> np.ndarray:
+    """With x last, as files store it."""
+    return channel[tuple(slice(*side) for side in box)].T
+
+
+def _digest(channels: Sequence[np.ndarray], box: list[list[int]], kind: type) -> str:
     """Outside `box` all is zero, which is most of a brain scan."""
-    digest = hashlib.sha256(str([array.shape, box]).encode())
-    for channel in array[:, *(slice(*side) for side in box)]:
-        digest.update(np.ascontiguousarray(channel.T, kind).data)
+    digest = hashlib.sha256(str([(len(channels), *channels[0].shape), box]).encode())
+    for channel in channels:
+        digest.update(np.ascontiguousarray(_inside(channel, box), kind).data)
     return digest.hexdigest()[:24]
 
 
 def _intensity(values: np.ndarray) -> dict[str, Any]:
-    values = values[:: max(1, len(values) // MOST_SAMPLES)].astype(np.float64) if len(values) else np.zeros(1)
+    values = values[:: max(1, len(values) // MOST_SAMPLES)] if len(values) else np.zeros(1)
+    values = values.astype(np.float32).astype(np.float64)
     quantiles = [float(f"{value:.6g}") for value in np.quantile(values, QUANTILE_LEVELS)]
     return {"mean": float(values.mean()), "variance": float(values.var()), "quantiles": quantiles}
 
 
 def measure(case: Case) -> Record:
-    stored, not_finite = images.read_image(case.image, case.channels)
-    image = stored.oriented("RAS")
-    values, label_digest, mask = None, "", None
+    parts, not_finite = images.read_channels(case.image, case.channels)
+    stored, image = parts[0], parts[0].oriented("RAS")
+    channels = [part.oriented("RAS").array[0] for part in parts]
+    box = images.nonzero_box(channels)
+    values, label_digest, labelled = None, "", None
     if case.label:
         label = images.read_label(case.label)
         on_grid = images.Volume(images.on_grid_of(stored, label, (case.image[0], case.label)), stored.affine)
@@ -66,19 +74,21 @@ def measure(case: Case) -> Record:
                 f"{case.label} holds {len(values)} different values; the limit is {MOST_CLASSES} classes. "
                 "Check that it is a label map and not an image."
             )
-        array = on_grid.oriented("RAS").array
-        label_digest, mask = _digest(array, images.nonzero_box(array), np.int32), array[0] > 0
-    has_foreground = mask is not None and bool(mask.any())
-    box = images.nonzero_box(image.array)
+        (array,) = on_grid.oriented("RAS").array
+        label_box = images.nonzero_box([array])
+        label_digest = _digest([array], label_box, np.int32)
+        if (mask := _inside(array, label_box) > 0).any():
+            labelled = [_inside(channel, label_box)[mask] for channel in channels]
+    samples = labelled or (part[part != 0] for part in (_inside(channel, box) for channel in channels))
     return Record(
         shape=list(image.shape),
         cropped_shape=[stop - start for start, stop in box],
         spacing=image.spacing,
-        intensity=[_intensity(c.T[mask.T if has_foreground and mask is not None else c.T != 0]) for c in image.array],
-        has_foreground=has_foreground,
+        intensity=[_intensity(sample) for sample in samples],
+        has_foreground=labelled is not None,
         not_finite=not_finite,
-        image_digest=_digest(image.array, box, np.float32),
-        minimum=float(image.array.min()),
+        image_digest=_digest(channels, box, np.float32),
+        minimum=min(float(np.float32(channel.min())) for channel in channels),
         label_values=values,
         label_digest=label_digest,
     )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable
 
+from rankwise.cache.boxed import Boxed
 from rankwise.errors import UserError
 from rankwise.runtime.seeds import derive, set_seeds
 
@@ -26,7 +27,7 @@ def _is_ours(transform: Callable) -> bool:
 
 def _for_others(sample: Sample) -> Sample:
     """Other people's transforms expect float32, and may work in place, which on a mapped case is a crash."""
-    copies = {key: sample[key].copy() for key in TENSORS if isinstance(sample.get(key), np.ndarray)}
+    copies = {key: np.array(sample[key]) for key in TENSORS if isinstance(sample.get(key), np.ndarray | Boxed)}
     image: Any = copies.get("image", sample["image"])
     is_array = isinstance(image, np.ndarray)
     return {**sample, **copies, "image": image.astype(np.float32, copy=False) if is_array else image.float()}
@@ -60,7 +61,7 @@ class Stages:
 
     def cut(self, case: Mapping[str, Any], seed: int, slot: int, global_batch_size: int) -> Sample:
         sample = _apply(self.patch, {**case, "slot": slot, "global_batch_size": global_batch_size}, seed)
-        if "label" in sample and isinstance(case.get("label"), np.ndarray):
+        if "label" in sample and isinstance(case.get("label"), np.ndarray | Boxed):
             sample["label"] = sample["label"].to(torch.uint8)  # MONAI's spatial transforms return floats
         return sample
 

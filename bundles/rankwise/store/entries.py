@@ -102,7 +102,7 @@ class Store:
         for part in parts:
             checksum = zlib.crc32(part, checksum)
         self._make(self.path(key).parent)
-        with atomic(self.path(key), private=True) as file:
+        with atomic(self.path(key), private=True, durable=False) as file:  # the checksum tells what a crash has cut
             file.writelines([PREFIX.pack(MAGIC, len(header), checksum), *parts])
         with suppress(OSError):
             self.verified[key] = _identity(self.path(key).stat())

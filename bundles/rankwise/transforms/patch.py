@@ -10,11 +10,16 @@ from monai.transforms import Randomizable, Transform
 from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
+from rankwise.cache.boxed import Boxed
 from rankwise.store.entries import prefetch
 
 
-def cut(array: np.ndarray, start: Sequence[int], size: Sequence[int], flips: Sequence[int] = ()) -> torch.Tensor:
+def cut(
+    array: np.ndarray | Boxed, start: Sequence[int], size: Sequence[int], flips: Sequence[int] = ()
+) -> torch.Tensor:
     """Copy a box out of a (C, x, y, z) array, reading nothing else, and mirror it. What lies outside the array is 0."""
+    if isinstance(array, Boxed):
+        return cut(array.inside, [a - corner for a, corner in zip(start, array.corner, strict=True)], size, flips)
     source = [slice(max(a, 0), max(min(a + n, end), 0)) for a, n, end in zip(start, size, array.shape[1:], strict=True)]
     part = array[(slice(None), *source)]
     result = (np.empty if part.shape[1:] == tuple(size) else np.zeros)((len(array), *size), array.dtype)
@@ -63,7 +68,8 @@ class RandPatchd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         start, matrix = self._start(data), self._matrix()
-        arrays = {key: np.asarray(data[key]) for key in ("image", "label") if key in data}
+        arrays = {key: data[key] for key in ("image", "label") if key in data}
+        arrays = {key: array if isinstance(array, Boxed) else np.asarray(array) for key, array in arrays.items()}
         flips = [axis for axis in self.mirror_axes if self.R.random() < self.mirror_prob]
         if matrix is None:
             patches = {key: cut(array, start.tolist(), self.size.tolist(), flips) for key, array in arrays.items()}
@@ -93,7 +99,7 @@ class RandPatchd(Randomizable, Transform):
         return np.asarray(Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(in_plane, factor, 1))
 
     def _warp(
-        self, arrays: Mapping[str, np.ndarray], centre: np.ndarray, matrix: np.ndarray
+        self, arrays: Mapping[str, np.ndarray | Boxed], centre: np.ndarray, matrix: np.ndarray
     ) -> dict[str, torch.Tensor]:
         reach = np.abs(matrix) @ ((self.size - 1) / 2)
         start = np.maximum(np.floor(centre - reach), 0).astype(int)

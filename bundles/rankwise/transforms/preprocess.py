@@ -30,35 +30,45 @@ def read_label_indices(path: str, labels: Labels, image: images.Volume, image_pa
 
 
 class LoadCased(Transform):
-    """Reads a case's files and turns them to `orientation`, without interpolating."""
+    """Reads a case's files and turns them to `orientation`, without interpolating.
 
-    def __init__(self, channels: int, labels: Labels | None = None, orientation: str = "RAS") -> None:
+    Args:
+        crop: do what `CropToNonzerod` would do next, which spares a float32 copy of the whole image.
+    """
+
+    def __init__(
+        self, channels: int, labels: Labels | None = None, orientation: str = "RAS", crop: bool = False
+    ) -> None:
         self.channels = channels
         self.labels = labels
         self.orientation = orientation
+        self.crop = crop
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
-        stored, _ = images.read_image(data["image"], data.get("channels"))
-        if len(stored.array) != self.channels:
+        parts, _ = images.read_channels(data["image"], data.get("channels"))
+        if len(parts) != self.channels:
             raise UserError(
-                f"{data['image']} has {len(stored.array)} channels, but the model takes {self.channels}. "
+                f"{data['image']} has {len(parts)} channels, but the model takes {self.channels}. "
                 "Give it the channels of the training data."
             )
-        image = stored.oriented(self.orientation)
+        stored, image = parts[0], parts[0].oriented(self.orientation)
+        channels = [part.oriented(self.orientation).array[0] for part in parts]
+        box = images.nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
         geometry = {
             "affine": stored.affine.tolist(),
             "stored_shape": list(stored.shape),
             "orientation": self.orientation,
             "shape": list(image.shape),
             "spacing": image.spacing,
-            "box": [[0, size] for size in image.shape],
+            "box": box,
             "thick_axis": None,
         }
-        item = {**data, "image": image.array, "geometry": geometry}
+        item = {**data, "image": _copy_box(channels, box, np.float32), "geometry": geometry}
         item.pop("label", None)
         if self.labels and data.get("label"):
             indices = read_label_indices(data["label"], self.labels, stored, data["image"])
-            item["label"] = images.Volume(indices, stored.affine).oriented(self.orientation).array
+            label = images.Volume(indices, stored.affine).oriented(self.orientation).array
+            item["label"] = _copy_box(label, box, label.dtype)
         return item
 
 
@@ -67,16 +77,19 @@ class CropToNonzerod(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
         box = images.nonzero_box(data["image"])
-        window = (slice(None), *(slice(*side) for side in box))
-        cropped = {key: _compact_copy(data[key][window]) for key in ("image", "label") if key in data}
-        return {**data, **cropped, "geometry": {**data["geometry"], "box": box}}
+        cropped = {key: _copy_box(data[key], box, data[key].dtype) for key in ("image", "label") if key in data}
+        earlier = data["geometry"]["box"]
+        in_case = [[first + start, first + stop] for (first, _), (start, stop) in zip(earlier, box, strict=True)]
+        return {**data, **cropped, "geometry": {**data["geometry"], "box": in_case}}
 
 
-def _compact_copy(array: np.ndarray) -> np.ndarray:
-    """`ascontiguousarray`, in slabs that fit the processor's cache: reversing all axes at once is far slower."""
-    result = np.empty(array.shape, array.dtype)
-    for y in range(0, array.shape[2], 4):
-        result[:, :, y : y + 4] = array[:, :, y : y + 4]
+def _copy_box(channels: np.ndarray | Sequence[np.ndarray], box: Sequence[Sequence[int]], kind: Any) -> np.ndarray:
+    """A contiguous copy, made in slabs that fit the processor's cache: reversing all axes at once is far slower."""
+    result = np.empty((len(channels), *(stop - start for start, stop in box)), kind)
+    for target, channel in zip(result, channels, strict=True):
+        part = channel[tuple(slice(*side) for side in box)]
+        for y in range(0, part.shape[1], 4):
+            target[:, y : y + 4] = part[:, y : y + 4]
     return result
 
 

@@ -113,7 +113,7 @@ def cold_reads(data: str, scratch: str, side: int) -> dict[str, float]:
     def measure(loader: PatchLoader) -> dict[str, float]:
         with closing(loader.steps(0, 10**9)) as steps:
             result = meters.cold_reads(Path(scratch).rglob("*.case"), lambda: next(steps), len(loader.dataset))
-        case = loader.dataset.mapped(0)
+        case = loader.dataset.mapped(0, whole=True)
         return result | {"patch_bytes": side**3 * sum(len(case[k]) * case[k].itemsize for k in ("image", "label"))}
 
     return _probe(measure, "swin_unetr_brats", scratch, {}, dataset_dir=data, global_batch_size=1, patch_size=side)
