@@ -68,6 +68,7 @@ def monai_with_our_recipe() -> list[dict[str, float]]:
     files = (catalogue.find("dynunet_ddp") / "configs" / "quick.json", SHORT_SCHEDULE)
     recipe = {key: value for file in files for key, value in json.loads(file.read_text()).items()}
     task = {**workspace.hippocampus(), "batch": recipe["global_batch_size"], "filters": recipe["network_def#filters"]}
+    task["patch"] = recipe["patch_size"]
     adamw = {"lr": recipe["learning_rate"], **{key: recipe["optimizer"][key] for key in ("weight_decay", "betas")}}
     return _peer("stock", task, points=4, adamw=adamw)
 

@@ -19,7 +19,7 @@ MONAI_VARIANTS: dict[str, dict[str, Any]] = {
 def run(steps: int | None = None) -> dict[str, Any]:
     cuda = workspace.has_cuda()
     task, cores = (workspace.brains(), None) if cuda else (workspace.organs(), 1)
-    shared: dict[str, Any] = {"task": task, "steps": steps or (60 if cuda else 4)}
+    shared: dict[str, Any] = {"task": task, "steps": steps or (60 if cuda else 6)}
     preprocessed = workspace.nnunet_preprocessed(task)
     with workspace.scratch() as scratch:
         # On a GPU, a run of the published length compiles.
@@ -28,6 +28,8 @@ def run(steps: int | None = None) -> dict[str, Any]:
     peers |= {name: call("stock", "training", cores, **shared, **variant) for name, variant in MONAI_VARIANTS.items()}
     fastest = max(peer["patches_per_second"] for peer in peers.values())
     result = {"rankwise": ours, "peers": peers, "speedup": ours["patches_per_second"] / fastest}
+    if not cuda:
+        result["monai_tuned"] = call("stock", "training", cores, **shared, tuned=True)
     if not cuda and ours["precision"] == "bf16":
         result["monai_bf16"] = call("stock", "training", cores, **shared, channels_last=True, amp=True)
     return result

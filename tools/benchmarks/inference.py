@@ -7,10 +7,13 @@ and the BraTS network has a quarter of its width, so that a case takes seconds a
 import json
 import shutil
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import workspace
 from benchmarks.processes import call
+
+ROUNDS = 3
 
 
 def _checkpoint(task: workspace.Task) -> Path:
@@ -22,19 +25,34 @@ def _checkpoint(task: workspace.Task) -> Path:
     return workspace.kept(f"models/{task['raw'].name}_{task['filters'][0]}", train) / "models" / "model.pt"
 
 
-def _measure(task: workspace.Task, cases: int, cores: int | None) -> dict[str, Any]:
+def _round(task: workspace.Task, cases: int, cores: int | None) -> dict[str, float]:
     checkpoint, preprocessed = _checkpoint(task), workspace.nnunet_preprocessed(task)
     with workspace.scratch() as scratch:
         shared: dict[str, Any] = {"images": scratch / "images", "scratch": scratch}
         shared["images"].mkdir()
         for file in sorted(task["raw"].glob("imagesTr/*"))[: cases * task["channels"]]:
             shutil.copy(file, shared["images"])
-        ours = call("ours", "inference", cores, checkpoint=checkpoint, **shared)
-        peers = {
+        stock = {**shared, "task": task, "channels_last": workspace.has_cuda()}
+        return {
+            "MONAI": call("stock", "inference", cores, **stock),
+            "ours": call("ours", "inference", cores, checkpoint=checkpoint, **shared),
             "nnU-Net": call("nnunet", "inference", cores, task=task, preprocessed=preprocessed, **shared),
-            "MONAI": call("stock", "inference", cores, task=task, channels_last=workspace.has_cuda(), **shared),
+            "tuned": call("stock", "inference", cores, **stock, tuned=True),
         }
-    return {"cases": cases, "rankwise_seconds": ours, "peer_seconds": peers, "speedup": min(peers.values()) / ours}
+
+
+def _measure(task: workspace.Task, cases: int, cores: int | None) -> dict[str, Any]:
+    rounds = [_round(task, cases, cores) for _ in range(ROUNDS)]
+    peers = {side: median(seconds[side] for seconds in rounds) for side in rounds[0]}
+    ours, tuned = peers.pop("ours"), peers.pop("tuned")
+    return {
+        "cases": cases,
+        "rankwise_seconds": ours,
+        "peer_seconds": peers,
+        "monai_tuned_seconds": tuned,
+        "speedup": min(peers.values()) / ours,
+        "rounds": rounds,
+    }
 
 
 def run() -> dict[str, Any]:

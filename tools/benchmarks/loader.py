@@ -7,12 +7,14 @@ from benchmarks import workspace
 from benchmarks.processes import call
 
 
-def run(seconds: float = 4) -> dict[str, Any]:
+def run(seconds: float = 8) -> dict[str, Any]:
     data = workspace.brats(4)
     with workspace.scratch() as scratch:
         ours = call("ours", "brats_loader", data=data, scratch=scratch, seconds=seconds)
     stock = call("stock", "brats_loader", data=data, seconds=seconds)
-    return {"rankwise": ours, "monai": stock, "speedup": ours["patches_per_second"] / stock["patches_per_second"]}
+    tuned = call("stock", "brats_loader", data=data, seconds=seconds, tuned=True)
+    speedup = ours["patches_per_second"] / stock["patches_per_second"]
+    return {"rankwise": ours, "monai": stock, "monai_tuned": tuned, "speedup": speedup}
 
 
 if __name__ == "__main__":

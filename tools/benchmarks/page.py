@@ -45,11 +45,22 @@ def _rate(side: Result, key: str = "patches_per_second") -> str:
     return f"{side[key]:.3g}/s"
 
 
+def _against_tuned(ours: str, peer: str, ratio: float) -> Line:
+    return Line("The same, with our allocator settings lent to MONAI", ours, peer, ratio, None)
+
+
+def _rate_against_tuned(r: Result) -> Iterator[Line]:
+    if tuned := r.get("monai_tuned"):
+        ratio = r["rankwise"]["patches_per_second"] / tuned["patches_per_second"]
+        yield _against_tuned(_rate(r["rankwise"]), _rate(tuned), ratio)
+
+
 def _loader(r: Result, _: Result) -> Iterator[Line]:
     peer, host = f"`CacheDataset` {_rate(r['monai'])}", "host_stage_patches_per_second"
     yield Line("Loader, BraTS recipe", _rate(r["rankwise"]), peer, r["speedup"], 10)
     ratio = r["rankwise"][host] / r["monai"]["patches_per_second"]
-    yield Line("The same, without the steps that a GPU would take over", _rate(r["rankwise"], host), "", ratio, None)
+    yield from _rate_against_tuned(r)
+    yield Line("Our loader without the steps that a GPU would take over", _rate(r["rankwise"], host), "", ratio, None)
 
 
 def _augmentation(r: Result, _: Result) -> Iterator[Line]:
@@ -85,6 +96,7 @@ def _dynunet(r: Result, machine: Result) -> Iterator[Line]:
     target = 1.5 if machine["gpu"] else 2.5 if machine["native_bf16"] else 1.3
     ours, peers = r["rankwise"], "; ".join(f"{name} {_rate(peer)}" for name, peer in r["peers"].items())
     yield Line("DynUNet training", _rate(ours), peers, r["speedup"], target)
+    yield from _rate_against_tuned(r)
     if bf16 := r.get("monai_bf16"):
         ratio = ours["patches_per_second"] / bf16["patches_per_second"]
         yield Line("The same, against bf16", _rate(ours), f"MONAI {_rate(bf16)}", ratio, None)
@@ -101,6 +113,8 @@ def _swin(r: Result, machine: Result) -> Iterator[Line]:
 def _scaling(r: Result, _: Result) -> Iterator[Line]:
     apart = f"two jobs {_rate(r, 'independent_patches_per_second')}"
     yield Line("Scaling to two ranks", _rate(r), apart, r["efficiency"], 0.92)
+    for what, key in (("communicating", "communication_share"), ("waiting for the slower rank", "waiting_share")):
+        yield Line(f"Share of their time spent {what}", f"{r[key]:.1%}", "", r[key], None)
 
 
 def _inference(r: Result, _: Result) -> Iterator[Line]:
@@ -109,6 +123,8 @@ def _inference(r: Result, _: Result) -> Iterator[Line]:
         peers = "; ".join(f"{peer} {seconds / part['cases']:.3g} s" for peer, seconds in part["peer_seconds"].items())
         ours = f"{part['rankwise_seconds'] / part['cases']:.3g} s a case"
         yield Line(f"Inference, {name}", ours, peers, part["speedup"], 2)
+        tuned = part["monai_tuned_seconds"]
+        yield _against_tuned(ours, f"{tuned / part['cases']:.3g} s", tuned / part["rankwise_seconds"])
 
 
 def _gpu(r: Result, machine: Result) -> Iterator[Line]:

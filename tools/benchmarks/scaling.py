@@ -1,14 +1,17 @@
 """Two ranks against two independent jobs of one rank, with the same batch on each: `python -m benchmarks.scaling`."""
 
 import json
+from statistics import mean
 from typing import Any
 
 from benchmarks import workspace
 from benchmarks.processes import call_many, usable_cores
 from rankwise_tools.launch import gpu_count
 
+ROUNDS = 3
 
-def run(steps: int | None = None) -> dict[str, Any]:
+
+def _round(steps: int | None) -> dict[str, float]:
     on_gpus = gpu_count() >= 2
     task, cores = (workspace.brains(), len(usable_cores()) // 2) if on_gpus else (workspace.organs(), 1)
     shared: dict[str, Any] = {"steps": steps or (100 if on_gpus else 12), "device": "auto" if on_gpus else "cpu"}
@@ -16,12 +19,18 @@ def run(steps: int | None = None) -> dict[str, Any]:
         apart = call_many("ours", "training", 2, cores, task=task, scratch=scratch, **shared)
         task = {**task, "batch": 2 * task["batch"]}
         together = call_many("ours", "training", 2, cores, one_job=True, task=task, scratch=scratch, **shared)
-    independent, joint = sum(job["patches_per_second"] for job in apart), together[0]["patches_per_second"]
     return {
-        "independent_patches_per_second": independent,
-        "patches_per_second": joint,
-        "efficiency": joint / independent,
+        "independent_patches_per_second": sum(job["patches_per_second"] for job in apart),
+        **{key: together[0][key] for key in ("patches_per_second", "communication_share", "waiting_share")},
     }
+
+
+def run(steps: int | None = None) -> dict[str, Any]:
+    """Means over rounds that take turns, so that a machine's drift hits both sides."""
+    rounds = [_round(steps) for _ in range(ROUNDS)]
+    means = {key: mean(figures[key] for figures in rounds) for key in rounds[0]}
+    efficiency = means["patches_per_second"] / means["independent_patches_per_second"]
+    return {**means, "efficiency": efficiency, "rounds": rounds}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import monai.bundle
@@ -24,7 +25,7 @@ seen: dict[str, Any] = {}  # how the config's components and the functions below
 
 class Stopwatch:
     def attach(self, engine: Any) -> None:
-        seen["engine"], seen["ends"], seen["waits"] = engine, [], []
+        seen["engine"], seen["ends"], seen["steps"] = engine, [], []
         engine.add_event_handler(Events.EPOCH_STARTED, lambda: seen.update(began=time.perf_counter()))
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
         engine.add_event_handler(Events.COMPLETED, lambda: seen.update(ended=time.perf_counter()))
@@ -32,7 +33,7 @@ class Stopwatch:
     def _after_iteration(self, engine: Any) -> None:
         seen["ends"].append(time.perf_counter())
         if step := getattr(engine.state, "last_step", None):
-            seen["waits"].append(max(step.data_seconds))
+            seen["steps"].append(step)
 
 
 class Probe:
@@ -145,10 +146,14 @@ def training(task: Task, scratch: str, steps: int, **options: Any) -> dict[str, 
     overlay = {"network_def#filters": task["filters"], "+train#handlers": [{"_target_": f"{__name__}.Stopwatch"}]}
     schedule = {"fold": "all", "epochs": 1, "steps_per_epoch": meters.WARM_UP_STEPS + steps}
     _run("dynunet_ddp", "train", overlay, scratch, **_options(task), **schedule, **options)
-    ends, waits = seen["ends"], seen["waits"][meters.WARM_UP_STEPS :]
+    ends, timed = seen["ends"], seen["steps"][meters.WARM_UP_STEPS :]
+    seconds = ends[-1] - ends[meters.WARM_UP_STEPS - 1]
     return {
         **meters.training_result(ends, task["batch"]),
-        "data_share": sum(waits) / (ends[-1] - ends[meters.WARM_UP_STEPS - 1]),
+        "data_share": sum(max(step.data_seconds) for step in timed) / seconds,
+        # The last rank to reach a collective waits for nobody.
+        "communication_share": sum(min(step.sync_seconds) for step in timed) / seconds,
+        "waiting_share": sum(mean(step.sync_seconds) - min(step.sync_seconds) for step in timed) / seconds,
         "precision": seen["engine"].job.precision,
     }
 

@@ -1,4 +1,7 @@
-"""Stock MONAI, written as its tutorials do, with the settings of its guide to fast training."""
+"""Stock MONAI, written as its tutorials do, with the settings of its guide to fast training.
+
+`tuned` lends it our allocator settings, to show their share of a gain.
+"""
 
 import copy
 import ctypes
@@ -26,6 +29,7 @@ from monai.networks.nets import DynUNet
 from monai.utils import set_determinism
 
 from benchmarks.sides import meters
+from rankwise.runtime.allocator import tune_process
 
 Task = dict[str, Any]
 KEYS = ["image", "label"]
@@ -69,8 +73,10 @@ def _brats_cache(data: str) -> CacheDataset:
     return CacheDataset(_brats_items(data), _brats_recipe(128), progress=False, copy_cache=False)
 
 
-def brats_loader(data: str, seconds: float) -> dict[str, float]:
+def brats_loader(data: str, seconds: float, tuned: bool = False) -> dict[str, float]:
     dataset = _brats_cache(data)
+    if tuned:
+        tune_process()
     set_track_meta(False)
     items = _endless(dataset)
     return {"patches_per_second": meters.patches_per_second(lambda: next(items), 1, seconds)}
@@ -199,8 +205,10 @@ def _sgd(network: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
 
 
 def training(
-    task: Task, steps: int, channels_last: bool = False, compiled: bool = False, amp: bool = CUDA
+    task: Task, steps: int, channels_last: bool = False, compiled: bool = False, amp: bool = CUDA, tuned: bool = False
 ) -> dict[str, float]:
+    if tuned:
+        tune_process()
     set_determinism(0)
     torch.backends.cudnn.deterministic = False
     network, batches = _network(task, channels_last), _batches(task, list(_items(task).values()))
@@ -218,7 +226,9 @@ def _predict(network: torch.nn.Module, image: torch.Tensor, task: Task) -> torch
     return logits[0].max(0, keepdim=True).indices.to("cpu", torch.uint8)  # type: ignore[index, union-attr]
 
 
-def inference(task: Task, images: str, scratch: str, channels_last: bool = False) -> float:
+def inference(task: Task, images: str, scratch: str, channels_last: bool = False, tuned: bool = False) -> float:
+    if tuned:
+        tune_process()
     network = _network(task, channels_last).eval()
     firsts = sorted(Path(images).glob("*_0000.nii.gz"))
     items = [{"image": sorted(map(str, Path(images).glob(first.name.replace("_0000", "_????"))))} for first in firsts]
