@@ -113,8 +113,16 @@ def _swin(r: Result, machine: Result) -> Iterator[Line]:
 def _scaling(r: Result, _: Result) -> Iterator[Line]:
     apart = f"two jobs {_rate(r, 'independent_patches_per_second')}"
     yield Line("Scaling to two ranks", _rate(r), apart, r["efficiency"], 0.92)
+    lockstep = "lockstep_patches_per_second"
+    yield Line(
+        "The same, had the two jobs kept in step",
+        _rate(r),
+        _rate(r, lockstep),
+        r["patches_per_second"] / r[lockstep],
+        None,
+    )
     for what, key in (("communicating", "communication_share"), ("waiting for the slower rank", "waiting_share")):
-        yield Line(f"Share of their time spent {what}", f"{r[key]:.1%}", "", r[key], None)
+        yield Line(f"Share of the ranks' time spent {what}", f"{r[key]:.1%}", "", r[key], None)
 
 
 def _inference(r: Result, _: Result) -> Iterator[Line]:

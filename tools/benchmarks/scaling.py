@@ -19,7 +19,10 @@ def _round(steps: int | None) -> dict[str, float]:
         apart = call_many("ours", "training", 2, cores, task=task, scratch=scratch, **shared)
         task = {**task, "batch": 2 * task["batch"]}
         together = call_many("ours", "training", 2, cores, one_job=True, task=task, scratch=scratch, **shared)
+    slower = [max(pair) for pair in zip(*(job["step_seconds"] for job in apart), strict=True)]
     return {
+        # What the two jobs would have made, had each waited for the other after every step, at no other cost.
+        "lockstep_patches_per_second": task["batch"] / mean(slower),
         "independent_patches_per_second": sum(job["patches_per_second"] for job in apart),
         **{key: together[0][key] for key in ("patches_per_second", "communication_share", "waiting_share")},
     }

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, pairwise
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,9 @@ def training_rate(step_ends: Sequence[float], batch: int) -> float:
     return batch * (len(ends) - 1) / (ends[-1] - ends[0])
 
 
-def training_result(step_ends: Sequence[float], batch: int) -> dict[str, float]:
+def training_result(step_ends: Sequence[float], batch: int) -> dict[str, Any]:
     steps = [end - start for start, end in pairwise(step_ends[WARM_UP_STEPS - 1 :])]
-    return {"patches_per_second": training_rate(step_ends, batch), "median_step_seconds": median(steps)}
+    return {"patches_per_second": training_rate(step_ends, batch), "step_seconds": steps}
 
 
 def _proc(file: str, field: str) -> int:

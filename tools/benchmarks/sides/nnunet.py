@@ -70,7 +70,7 @@ def augmentation(task: Task, preprocessed: str, scratch: str, seconds: float) ->
     return {"patches_per_second": meters.patches_per_second(lambda: next(batches), task["batch"], seconds)}
 
 
-def training(task: Task, preprocessed: str, scratch: str, steps: int) -> dict[str, float]:
+def training(task: Task, preprocessed: str, scratch: str, steps: int) -> dict[str, Any]:
     trainer, ends = _trainer(task, preprocessed, scratch), []
     loaders = trainer.get_dataloaders()
     for _ in range(meters.WARM_UP_STEPS + steps):

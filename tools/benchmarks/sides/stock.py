@@ -206,7 +206,7 @@ def _sgd(network: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
 
 def training(
     task: Task, steps: int, channels_last: bool = False, compiled: bool = False, amp: bool = CUDA, tuned: bool = False
-) -> dict[str, float]:
+) -> dict[str, Any]:
     if tuned:
         tune_process()
     set_determinism(0)
