@@ -137,6 +137,11 @@ def test_instance_norm_is_exact_far_from_zero(shape):
     assert (actual[1] - expected[1]).norm() <= 1e-3 * expected[1].norm() + 1e-5
 
 
+@pytest.mark.parametrize("value", [0.3, 1.1, -2.7])
+def test_instance_norm_of_a_large_flat_window_is_zero(value):
+    assert ChannelsLastInstanceNorm3d(3)(torch.full((1, 3, 128, 128, 16), value)).abs().max() < 2e-3
+
+
 def test_swin_unetr_matches():
     plain, fast = pair(lambda: nets.SwinUNETR(1, 2, feature_size=12, depths=(1, 1, 1, 1), window_size=2))
     x = torch.randn(1, 1, 32, 32, 64)

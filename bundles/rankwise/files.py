@@ -16,7 +16,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic(path: Path, *, private: bool = False, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that replaces `path` only once it is completely on disk."""
+    """Open a file that replaces `path` only once it is complete. If `durable`, that outlasts a power cut."""
     temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)

@@ -29,7 +29,8 @@ def run(steps: int | None = None) -> dict[str, Any]:
     fastest = max(peer["patches_per_second"] for peer in peers.values())
     result = {"rankwise": ours, "peers": peers, "speedup": ours["patches_per_second"] / fastest}
     if not cuda:
-        result["monai_tuned"] = call("stock", "training", cores, **shared, tuned=True)
+        best = max(MONAI_VARIANTS, key=lambda name: peers[name]["patches_per_second"])
+        result["monai_tuned"] = call("stock", "training", cores, **shared, **MONAI_VARIANTS[best], tuned=True)
     if not cuda and ours["precision"] == "bf16":
         result["monai_bf16"] = call("stock", "training", cores, **shared, channels_last=True, amp=True)
     return result

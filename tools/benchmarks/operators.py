@@ -22,7 +22,7 @@ CONVOLUTION = "aten::mkldnn_convolution"
 
 
 def _gflop(network: torch.nn.Module, window: torch.Tensor) -> float:
-    """Of the convolutions alone."""
+    """Of what oneDNN convolves."""
 
     def direct(x: Any, weight: Any, *_: Any, out_shape: Any) -> int:
         return conv_flop_count(x, weight, out_shape)
@@ -42,7 +42,6 @@ def run() -> dict[str, Any]:
     stages, window = len(task["filters"]), torch.randn(1, task["channels"], *task["patch"])
     layers = [3] * stages, [1] + [2] * (stages - 1), [2] * (stages - 1)
     network = DynUNet(3, task["channels"], task["classes"], *layers, filters=task["filters"]).eval()
-    plain_gflop = _gflop(network, window)
     accelerate(network, torch.device("cpu"))
     gflop, matrix = _gflop(network, window), torch.randn(MATRIX_SIDE, MATRIX_SIDE)
     seconds: Counter[str] = Counter()
@@ -56,7 +55,6 @@ def run() -> dict[str, Any]:
         matrix_seconds += time.perf_counter() - began
     return {
         "shares": {name: round(value / seconds.total(), 3) for name, value in seconds.most_common(8)},
-        "plain_convolution_gflop": plain_gflop,
         "convolution_gflop": gflop,
         "convolution_gflop_per_second": gflop * PASSES / seconds[CONVOLUTION],
         "matrix_product_gflop_per_second": 2 * MATRIX_SIDE**3 / 1e9 * PASSES / matrix_seconds,

@@ -44,8 +44,8 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 tensor = value.detach().cpu()
                 plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor
                 return {"tensor": [keep(plain.numpy()), walk(tensor.dtype), str(value.device)]}
-            case np.ndarray() if boxed := Boxed.of(value):
-                return {"boxed": [keep(boxed.inside), boxed.corner, list(boxed.shape)]}
+            case Boxed():
+                return {"boxed": [keep(value.inside), value.corner, list(value.shape)]}
             case np.ndarray():
                 return {"array": keep(value)}
             case np.generic():
@@ -83,6 +83,8 @@ def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:
                 return {"numpy_type": np.dtype(value).str}
         raise NotStorable(f"a {type(value).__name__}")
 
+    if isinstance(item, dict) and isinstance(label := item.get("label"), np.ndarray):
+        item = {**item, "label": Boxed.of(label) or label}
     tree, kept = walk(item), arrays.copy()
     arrays.clear()  # `walk` refers to itself, so what it holds would live until a garbage collection
     return tree, kept
@@ -114,15 +116,12 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str], boxes:
         tensor.meta, tensor.applied_operations = walk(body[1]), walk(body[2])
         return tensor
 
-    def box(body: list[Any]) -> Boxed:
-        return Boxed(arrays[body[0]], body[1], tuple(body[2]))
-
-    def entry(key: Any, node: Any) -> Any:
-        stays = boxes and key == "label" and isinstance(node, dict) and "boxed" in node
-        return box(node["boxed"]) if stays else walk(node)
+    def label(body: list[Any]) -> Boxed | np.ndarray:
+        boxed = Boxed(arrays[body[0]], body[1], tuple(body[2]))
+        return boxed if boxes else np.asarray(boxed)
 
     readers: dict[str, Any] = {
-        "boxed": lambda body: np.asarray(box(body)),
+        "boxed": label,
         "enum": member,
         "meta_tensor": meta_tensor,
         "tensor": lambda body: torch.from_numpy(arrays[body[0]].copy()).view(walk(body[1])).to(body[2]),
@@ -130,7 +129,7 @@ def decode(tree: Any, arrays: Sequence[np.ndarray], paths: Sequence[str], boxes:
         "scalar": lambda index: arrays[index][()],
         "source": lambda index: paths[index],
         "tidied_source": lambda index: _tidy(paths[index]),
-        "dict": lambda pairs: {walk(key): entry(key, value) for key, value in pairs},
+        "dict": lambda pairs: {walk(key): walk(value) for key, value in pairs},
         "size": torch.Size,
         "tuple": lambda body: tuple(walk(body)),
         "slice": lambda body: slice(*walk(body)),

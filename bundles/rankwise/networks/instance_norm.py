@@ -24,7 +24,7 @@ class ChannelsLastInstanceNorm3d(nn.InstanceNorm3d):
 
 
 def _rows(volume: Tensor) -> Tensor:
-    """(B, C, D, H, W) as (B, D * H, W * C). Working on whole rows keeps the vector units busy, and the sums short."""
+    """(B, C, D, H, W) as (B, D * H, W * C). Working on whole rows keeps the vector units busy."""
     return channels_last(volume).flatten(3).flatten(1, 2)
 
 
@@ -34,7 +34,7 @@ def _along_row(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def _by_channel(results: Iterable[Sequence[Tensor]], channels: int) -> list[Tensor]:
-    """Each sample's several (W * C,) results as several (B, W, C) tensors."""
+    """Each sample's several results by column, as several (B, columns / C, C) tensors."""
     return [torch.stack(parts).unflatten(1, (-1, channels)) for parts in zip(*results, strict=True)]
 
 
@@ -45,7 +45,8 @@ class _InstanceNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         # The result must not be a view: an in-place activation on a view makes autograd copy the gradient twice.
         result, rows = torch.empty_like(x, memory_format=torch.channels_last_3d), _rows(x)
-        columns = (torch.batch_norm_update_stats(sample, None, None, 0) for sample in rows)
+        # The kernel adds one value at a time, so a column is one voxel's depth: long runs of one value would drift.
+        columns = (torch.batch_norm_update_stats(sample.view(x.shape[2], -1), None, None, 0) for sample in rows)
         means, variances = _by_channel(columns, len(weight))
         mean = means.mean(1)
         inverse_std = ((variances + (means - mean[:, None]).square()).mean(1) + eps).rsqrt()

@@ -1,4 +1,4 @@
-"""A 3x3x3 convolution by Winograd's algorithm along the first axis, which needs at most half the multiplications.
+"""A 3x3x3 convolution by Winograd's algorithm along the first axis, which needs about half the multiplications.
 
 A tile of m output planes takes m + 2 two-dimensional convolutions instead of 3m. See Lavin and Gray, "Fast Algorithms
 for Convolutional Neural Networks", whose F(m, 3) this is.
