@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 
 import pytest
@@ -15,6 +14,7 @@ import environments
 import harness
 from rankwise_tools import catalogue
 
+tomllib = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")  # pytest brings it
 PROJECT = tomllib.loads((harness.ROOT / "pyproject.toml").read_text())
 needs_hatchling = pytest.mark.skipif(not importlib.util.find_spec("hatchling"), reason="needs the extra test-slow")
 

@@ -182,7 +182,7 @@ def test_cutting_is_padding_slicing_and_flipping(start, dtype):
     array, size = (100 + 20 * noise(2, 7, 8, 11)).astype(dtype), (4, 5, 6)
     array.flags.writeable = False
     box = np.pad(array, [(0, 0), *[(20, 20)] * 3])[
-        :, *(slice(a + 20, a + 20 + n) for a, n in zip(start, size, strict=True))
+        (slice(None), *(slice(a + 20, a + 20 + n) for a, n in zip(start, size, strict=True)))
     ]
     for flips in (flips for count in range(4) for flips in itertools.combinations(range(3), count)):
         patch = cut(array, start, size, flips)

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are whole or absent."""
 
 import codecs
+import hashlib
 import json
 import os
 import uuid
@@ -79,3 +80,11 @@ def read_json(path: Path) -> Any:
 
 def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+
+
+def sha256(path: Path) -> str:
+    content = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**18):
+            content.update(block)
+    return content.hexdigest()

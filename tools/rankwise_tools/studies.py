@@ -1,6 +1,5 @@
 """What `rankwise folds` was asked to do, as it is kept in `folds.json`: one study, or one for each experiment."""
 
-import hashlib
 import json
 import re
 import shlex
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
-from rankwise.files import read_json, write_json
+from rankwise.files import read_json, sha256, write_json
 from rankwise_tools import catalogue
 from rankwise_tools.launch import bundle_command
 
@@ -75,8 +74,7 @@ class Study:
         return bundle_command(self.configs("train", ranks), flags)
 
     def _source(self, run: Path) -> dict[str, Any]:
-        with open(run / WEIGHTS, "rb") as file:
-            weights = hashlib.file_digest(file, "sha256").hexdigest()
+        weights = sha256(run / WEIGHTS)
         return {"weights": WEIGHTS, "sha256": weights, "tta": self.tta, "overlap": self.overrides.get("overlap")}
 
     def is_complete(self, root: Path, fold: int) -> bool:

@@ -74,7 +74,9 @@ def check_files(bundle: Path, is_trained: bool) -> None:
 def _run_checks(bundle: Path, scratch: Path, arguments: list[str]) -> None:
     """In a process that sees neither the working directory nor PYTHONPATH, so that only the bundle's code is found."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    command = [sys.executable, "-B", "-P", str(Path(__file__).with_name("bundle_checks.py")), str(bundle), *arguments]
+    script = str(Path(__file__).with_name("bundle_checks.py"))
+    start = f"import runpy, sys; sys.path = [*filter(None, sys.path)]; runpy.run_path({script!r}, None, '__main__')"
+    command = [sys.executable, "-B", "-c", start, str(bundle), *arguments]
     with open(scratch / "log", "w+", errors="replace") as log:
         environment["RANKWISE_CACHE"] = str(scratch / "cache")
         result = subprocess.run(command, cwd=scratch, env=environment, stdout=log, stderr=log, check=False)

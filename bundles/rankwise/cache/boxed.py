@@ -22,11 +22,11 @@ class Boxed:
         if array.dtype != np.uint8 or array.ndim != 4 or array.size == 0:
             return None
         box = nonzero_box(array)
-        inside = array[:, *(slice(*side) for side in box)]
+        inside = array[(slice(None), *(slice(*side) for side in box))]
         return cls(inside, [start for start, _ in box], array.shape) if 2 * inside.size <= array.size else None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         whole = np.zeros(self.shape, dtype or self.inside.dtype)
         sides = zip(self.corner, self.inside.shape[1:], strict=True)
-        whole[:, *(slice(start, start + size) for start, size in sides)] = self.inside
+        whole[(slice(None), *(slice(start, start + size) for start, size in sides))] = self.inside
         return whole

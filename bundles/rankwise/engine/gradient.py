@@ -17,8 +17,6 @@ from rankwise.runtime.clock import Mark
 from rankwise.runtime.seeds import derive, set_seeds
 from rankwise.sampling.samples import Sample
 
-DDP_DEFAULTS = {"gradient_as_bucket_view": True, "forward_sync_buffers": False}
-
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager:
     if precision == "fp32":
@@ -54,7 +52,11 @@ class Gradient:
         self.no_sync: Callable[[], AbstractContextManager] = nullcontext
         if group is not None:
             ids = [device.index] if device.type == "cuda" else None
-            self.model = DistributedDataParallel(network, ids, process_group=group, **{**DDP_DEFAULTS, **ddp})
+            ddp = {"gradient_as_bucket_view": True, **ddp}
+            # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
+            sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
+            self.model = DistributedDataParallel(network, ids, process_group=group, **ddp)
+            self.model.broadcast_buffers = sync_buffers
             self.model.register_comm_hook(group, self._reduce_bucket)
             self.no_sync = self.model.no_sync
         if compile:

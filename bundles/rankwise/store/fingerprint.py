@@ -25,6 +25,7 @@ from monai.data import ImageReader
 from monai.transforms import Compose, TraceableTransform
 
 from rankwise.filenames import companions
+from rankwise.files import sha256
 from rankwise.store.entries import MAGIC, Store
 
 LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel")
@@ -58,8 +59,7 @@ def of_file(path: Path, store: Store | None) -> str:
     key = digest(os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
     if store and (known := store.read_note(key)):
         return str(known)
-    with open(path, "rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()
+    content = sha256(path)
     if store and time.time() - status.st_ctime > SETTLED_SECONDS:
         store.write_note(key, content)
     return content
@@ -167,7 +167,8 @@ class _Describer:
             case operator.itemgetter() | operator.attrgetter() | operator.methodcaller():
                 return self(value.__reduce__())
             case types.CodeType():
-                code = [value.co_code, value.co_exceptiontable, value.co_names, value.co_varnames, value.co_consts]
+                handlers = getattr(value, "co_exceptiontable", b"")  # Python 3.10 has them in the code
+                code = [value.co_code, handlers, value.co_names, value.co_varnames, value.co_consts]
                 return self([sys.version_info[:2], *code])
             case types.ModuleType():
                 file = getattr(value, "__file__", None)
