@@ -16,7 +16,7 @@ from rankwise.config import parser
 from rankwise.config.options import Options
 from rankwise.errors import Stopped, UserError
 from rankwise.files import read_json, remove_partial_files, write_json
-from rankwise.runtime import failure, logs, resources, world
+from rankwise.runtime import failure, logs, resources, startup, world
 from rankwise.runtime.clock import Clock
 from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
@@ -102,14 +102,10 @@ class Job:
         self.started = psutil.Process().create_time() if is_command else time.time()
         if options.max_minutes:
             self.watchdog.deadline = self.started + 60 * options.max_minutes
-        resources.refuse_unusable_gpus(options.device)
-        automatic = "nccl" if resources.wants_cuda(options.device) else "gloo"
-        me = world.connect(automatic if self.backend == "auto" else self.backend)
-        resources.device_in_use = self.device
+        self.device = startup.join(options.device, self.backend)
+        me = world.current()
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
             torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
-        world.sync_ignite()
         world.from_leader(lambda: self._claim_output_dir(cleanup))
         self.threads, self.workers = resources.divide_cores(resources.share().cores, self.device, options.num_workers)
         torch.set_num_threads(self.threads)

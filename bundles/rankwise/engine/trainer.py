@@ -118,6 +118,8 @@ class Trainer(SupervisedTrainer):
             if state.is_finished:
                 return
             job.report_running()
+            if self.loader.training_ranks > 1:
+                world.first_ranks(self.loader.training_ranks)  # a fault in connecting must not wait for the caching
             self.loader.prepare()
             self._set_up()
             self.fire_event(TrainingEvents.READY)

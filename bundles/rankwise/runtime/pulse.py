@@ -1,6 +1,10 @@
 """What working code and the watchdog tell each other: that work goes on, and that it should stop."""
 
+import math
 import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rankwise.errors import Stopped
 
@@ -9,12 +13,25 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 
 beats = 0
 stop_reason: str | None = None
+wait: tuple[Callable[[], str], float, float] | None = None  # its explanation, start and limit
 
 
 def beat() -> None:
     """Say that this rank is not hung."""
     global beats
     beats += 1
+
+
+@contextmanager
+def waiting(explain: Callable[[], str], most_seconds: float = math.inf) -> Iterator[None]:
+    """If this outlasts `most_seconds` or the hang timeout, the watchdog ends the job with `explain()`."""
+    global wait
+    outer, wait = wait, (explain, time.monotonic(), most_seconds)
+    try:
+        yield
+    finally:
+        wait = outer
+        beat()
 
 
 def request_stop(reason: str | None) -> None:

@@ -104,14 +104,40 @@ def wants_cuda(device: str | torch.device) -> bool:
     return torch.cuda.is_available() if device == "auto" else torch.device(device).type == "cuda"
 
 
+def _unusable(given: str, cause: str) -> UserError:
+    return UserError(
+        f"This job was given GPUs ({given}), but torch {torch.__version__} cannot use them: {cause}. "
+        "Install a torch build that suits the driver and the card, or pass --device cpu to run on the CPU."
+    )
+
+
 def refuse_unusable_gpus(device: str | torch.device) -> None:
     given = _gpus_given() if device == "auto" else f"device={device}" if wants_cuda(device) else None
     if given and not torch.cuda.is_available():
-        cause = "the driver is missing or too old for it" if torch.version.cuda else "it is a CPU build"
-        raise UserError(
-            f"This job was given GPUs ({given}), but torch {torch.__version__} cannot use them: {cause}. "
-            "Install a torch build that suits the driver, or pass --device cpu to run on the CPU."
-        )
+        cause = "it is a CPU build"
+        if torch.backends.cuda.is_built():
+            cause = f"it is built for CUDA {torch.version.cuda}, and finds no GPU"
+            try:
+                torch.cuda.init()  # `is_available` keeps the reason to itself
+            except RuntimeError as error:
+                cause += f" ({str(error).strip().splitlines()[0]})"
+        raise _unusable(given, cause)
+
+
+def claim_gpu(device: torch.device) -> str:
+    """Make a GPU the current one, see that it runs a kernel, and return its UUID."""
+    if device.index >= (count := torch.cuda.device_count()):
+        raise UserError(f"device is {device}, but this rank sees {count} GPUs, numbered from 0. Pass --device auto.")
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        line = str(error).strip().splitlines()[0]
+        if "no kernel image" not in line and "PTX" not in line:
+            raise UserError(f"{device} does not work ({line}). See nvidia-smi: another process may hold it.") from error
+        card = "{} (sm_{}{})".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+        raise _unusable(card, f"it has kernels for {' '.join(torch.cuda.get_arch_list())} only ({line})") from error
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
@@ -121,8 +147,8 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
     if device != "auto" and torch.device(device).index is not None:
         return torch.device(device)
     me, count = world.current(), torch.cuda.device_count()
-    if me.launcher == "srun" and count == 1:
-        return torch.device("cuda", 0)  # --gpus-per-task shows each task its own GPU alone
+    if count == 1:
+        return torch.device("cuda", 0)  # the node's only GPU, or under --gpus-per-task the rank's own
     if 0 < count <= me.local_rank:
         raise UserError(f"{me.local_size} ranks were started on a node with {count} GPUs. Start at most {count}.")
     return torch.device("cuda", me.local_rank)

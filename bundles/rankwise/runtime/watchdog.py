@@ -21,6 +21,8 @@ POLL_SECONDS = 0.25
 ORPHAN_SECONDS = 20.0
 # How long a stop waits for a safe point while there is nothing to save, as in the middle of a huge case.
 UNSAVED_STOP_SECONDS = 15.0
+# After this long, a wait at start-up says what it is waiting for.
+HINT_SECONDS = 60.0
 
 
 class Watchdog:
@@ -36,6 +38,10 @@ class Watchdog:
         self.deadline = math.inf  # in `time.time()`
         self.closed = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        # The board never answers if its host freezes, so the watching thread leaves it to another.
+        self.messenger = threading.Thread(target=self._pass_messages, name="messenger", daemon=True)
+        self.shared_progress: int | None = None
+        self.cause: str | None = None
         self.previous_handlers: dict[signal.Signals, Any] = {}
         self.since: dict[str, float] = {}
         self.seen_beats = self.seen_progress = -1
@@ -50,12 +56,14 @@ class Watchdog:
             for number in STOP_SIGNALS:
                 self.previous_handlers[number] = signal.signal(number, lambda n, _: self._on_signal(n))
         self.thread.start()
+        self.messenger.start()
 
     def close(self, restore_signals: bool = True) -> None:
         if not self.closed.is_set():
             self.closed.set()
             self.wakeup.send(b"\0")
             self.thread.join()
+            self.messenger.join(ORPHAN_SECONDS)
             if self.previous_handlers:
                 signal.set_wakeup_fd(self.previous_wakeup)
             self.signals.close()
@@ -78,13 +86,17 @@ class Watchdog:
             orphaned = self.launcher is not None and os.getppid() != self.launcher
             if orphaned:
                 pulse.request_stop("the launcher died")
-            progress = self._talk_to_other_ranks()
+            if self.cause:
+                self.fail(self.cause, False)
+            progress = pulse.beats if self.shared_progress is None else self.shared_progress
             stuck, self.seen_progress = progress == self.seen_progress, progress
             if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if self.has_unsaved_work else 2.0):
                 self.fail("The launcher died. Run the same command again to continue.", True)
             if self._lasted("stopping", bool(pulse.stop_reason) and not self.has_unsaved_work, UNSAVED_STOP_SECONDS):
                 self.stop_now(str(pulse.stop_reason))
-            if self._lasted("stuck", stuck, self.hang_timeout_seconds):
+            if wait := pulse.wait:
+                self._check_wait(*wait)
+            if self._lasted("stuck", stuck and not wait, self.hang_timeout_seconds):
                 self._report_hang()
 
     def _lasted(self, name: str, holds: bool, seconds: float) -> bool:
@@ -92,13 +104,28 @@ class Watchdog:
             self.since.pop(name, None)
         return holds and time.monotonic() - self.since.setdefault(name, time.monotonic()) > seconds
 
-    def _talk_to_other_ranks(self) -> int:
-        """Pass on a stop, follow a failure, and return a number that changes while any rank makes progress."""
+    def _check_wait(self, explain: Callable[[], str], began: float, most_seconds: float) -> None:
+        limit, waited = min(most_seconds, self.hang_timeout_seconds), time.monotonic() - began
+        if waited > limit:
+            message = f"Gave up after {limit:g} seconds. {explain()}"
+            threading.Thread(target=failure.first_cause, args=(message,), daemon=True).start()
+            time.sleep(failure.HEAD_START_SECONDS)  # for the others to read it, since the board may go with us
+            self.fail(message, True)
+        if waited > HINT_SECONDS and self.since.get("hinted") != began:
+            self.since["hinted"] = began
+            with suppress(OSError, ValueError):
+                print(f"Still waiting, for at most {limit:g} seconds. {explain()}", file=sys.stderr, flush=True)
+
+    def _pass_messages(self) -> None:
+        while not self.closed.wait(POLL_SECONDS):
+            self.shared_progress = self._talk_to_other_ranks()
+
+    def _talk_to_other_ranks(self) -> int | None:
+        """Pass on a stop, learn of a failure, and return a number that changes while any rank makes progress."""
         beats, board = pulse.beats, world.board()
         if board is None:
-            return beats
-        if cause := failure.posted_cause():
-            self.fail(cause, False)
+            return None
+        self.cause = self.cause or failure.posted_cause()
         try:
             if pulse.stop_reason:
                 board.set("stop", pulse.stop_reason)
@@ -110,7 +137,7 @@ class Watchdog:
             # The board lives in the launcher or on rank 0. While the ranks still hear each other, they can save.
             pulse.request_stop("the launcher or rank 0 died")
             self.launcher = -1
-            return beats
+            return None
 
     def _report_hang(self) -> None:
         rank = world.current().rank

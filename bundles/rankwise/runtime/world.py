@@ -1,13 +1,15 @@
 """Who we are. No other module asks `torch.distributed` or the launcher's environment."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import re
 import socket
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,11 +17,22 @@ import torch
 import torch.distributed as dist
 
 from rankwise.errors import Stopped, UserError
+from rankwise.runtime import network, pulse
 
 T = TypeVar("T")
 
 # Hangs are the watchdog's business, since only it can tell a slow rank from a stuck one.
 NO_TIMEOUT = timedelta(days=7)
+# Once all ranks are there, connecting them takes seconds.
+CONNECT_SECONDS = 300.0
+NETWORK_REMEDY = (
+    "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that all nodes share (see `ip address`), and check "
+    "that no firewall closes ports between them."
+)
+NCCL_REMEDY = (
+    "NCCL_DEBUG=INFO shows where NCCL stops. Within a node, try NCCL_P2P_DISABLE=1, and --gpus-per-node instead of "
+    "--gpus-per-task; between nodes, set NCCL_SOCKET_IFNAME or try NCCL_IB_DISABLE=1. --backend gloo needs no NCCL."
+)
 # Slurm numbers the batch script and interactive shells as steps from here up. They are not parallel tasks.
 FIRST_SPECIAL_SLURM_STEP = 2**32 - 16
 
@@ -43,9 +56,14 @@ class World:
 class _Connection:
     world: World
     default_group: Any
-    control: Any  # gloo, so that agreeing on something never waits for the device
-    board: Any
+    store: Any
+    board: Any  # a client of its own, since torch holds the store's lock while it waits for a key
     ours: bool
+    interface: str | None = None
+    control: Any = None  # gloo, so that agreeing on something never waits for the device
+    device: torch.device | None = None
+    groups: dict[int, Any] = field(default_factory=dict)
+    roll_calls: int = 0
 
 
 _connection: _Connection | None = None
@@ -116,62 +134,168 @@ def error_file() -> str | None:
     return os.environ.get("TORCHELASTIC_ERROR_FILE")
 
 
-def _rendezvous(world: World) -> Any:
-    env = os.environ
+def _master(world: World) -> tuple[str, int]:
+    env = dict(os.environ)
     if world.launcher == "srun":
         nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
         env.setdefault("MASTER_ADDR", first_slurm_host(nodes or "localhost"))
         job_step = int(env.get("SLURM_JOB_ID", 0)) * 16 + int(env.get("SLURM_STEP_ID", 0))
         env.setdefault("MASTER_PORT", str(15000 + job_step % 15000))
-    if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
-        raise UserError(f"WORLD_SIZE is {world.size}, but MASTER_ADDR or MASTER_PORT is not set. Set both.")
-    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        try:  # a launcher that died while we were importing would otherwise be waited for without end
-            socket.create_connection((env["MASTER_ADDR"], int(env["MASTER_PORT"]))).close()
-        except ConnectionRefusedError as error:
-            raise UserError("The launcher is gone. Start the job again.") from error
-    store, _, _ = next(dist.rendezvous("env://", world.rank, world.size, timeout=NO_TIMEOUT))
-    # torchrun keeps its store over restarts, with the dead ranks' addresses in it.
-    return dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rounds)}", store)
+    if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT", "").isdigit()):
+        raise UserError(f"WORLD_SIZE is {world.size}, but MASTER_ADDR or MASTER_PORT is not set or valid. Set both.")
+    return env["MASTER_ADDR"], int(env["MASTER_PORT"])
 
 
-_rounds = iter(range(2**31))
+def _rendezvous(world: World) -> Any:
+    host, port = _master(world)
+    in_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    silence = (
+        f"Rank {world.rank} on {socket.gethostname()} got no answer from the rendezvous at {host}:{port}. Check that "
+        "rank 0 has started, that MASTER_ADDR names its node as this one knows it, and that the port is open."
+    )
+    with pulse.waiting(lambda: silence):
+        if in_launcher:
+            try:  # a launcher that died while we were importing would otherwise be waited for without end
+                socket.create_connection((host, port)).close()
+            except ConnectionRefusedError as error:
+                raise UserError(f"The launcher at {host}:{port} is gone. Start the job again.") from error
+            except OSError as error:
+                raise UserError(f"{error}. {silence}") from error
+        hosts = world.is_leader and not in_launcher
+        return dist.TCPStore(host, port, None, hosts, NO_TIMEOUT, wait_for_workers=False, multi_tenant=True)
 
 
-def connect(backend: str = "gloo") -> World:
-    """Join the other ranks, through the caller's process group if there is one. One process needs none."""
+_rounds = itertools.count()
+
+
+def meet() -> World:
+    """Find the other ranks, without making a process group. `roll_call` and `board` work from here on."""
     global _connection
     world = current()
     if world.size == 1 or _connected():
         return world
     ours = not dist.is_initialized()
-    if ours:
-        store = _rendezvous(world)
-        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=NO_TIMEOUT)
-    control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
-    _connection = connection = _Connection(world, dist.group.WORLD, control, None, ours)
-    hosts, tokens = zip(*gather((socket.gethostname(), uuid.uuid4().hex)), strict=True)
+    server = store = _rendezvous(world) if ours else dist.distributed_c10d._get_default_store()
+    while isinstance(server, dist.PrefixStore):
+        server = server.underlying_store
+    # torchrun keeps its store over restarts, with the dead ranks' addresses in it.
+    store = dist.PrefixStore(f"rankwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rounds)}", store)
+    _connection = connection = _Connection(world, dist.group.WORLD, store, store.clone(), ours)
+    host, master = socket.gethostname(), getattr(server, "host", os.environ.get("MASTER_ADDR", "localhost"))
+    hosts, addresses = zip(*roll_call((host, network.address_towards(master))), strict=True)
+    connection.interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.gloo_interface(world.rank, addresses)
     if world.launcher != "srun" and "LOCAL_RANK" not in os.environ:
-        host = hosts[world.rank]
-        connection.world = World(
-            world.rank, world.size, hosts[: world.rank].count(host), hosts.count(host), _launcher()
-        )
-    connection.board = dist.PrefixStore(tokens[0], dist.distributed_c10d._get_default_store())
+        connection.world = replace(world, local_rank=hosts[: world.rank].count(host), local_size=hosts.count(host))
     return connection.world
 
 
+def roll_call(value: Any) -> list[Any]:
+    """Like `gather`, but slower. It needs only `meet`, and if it hangs it can tell who is missing."""
+    if not (connection := _connected()):
+        return [value]
+    connection.roll_calls += 1
+    keys = [f"roll{connection.roll_calls}/{rank}" for rank in range(connection.world.size)]
+    connection.store.set(keys[connection.world.rank], json.dumps(value))
+    missing = list(range(len(keys)))
+
+    def explain() -> str:
+        return (
+            f"Of {len(keys)} ranks, these did not report: {', '.join(map(str, missing))}. See their output, and check "
+            "that all were started, with the same MASTER_ADDR, MASTER_PORT and WORLD_SIZE."
+        )
+
+    with pulse.waiting(explain):
+        while missing := [rank for rank in missing if not connection.store.check([keys[rank]])]:
+            time.sleep(0.02)
+    return [json.loads(text) for text in connection.store.multi_get(keys)]
+
+
+@contextmanager
+def _environment(**changes: str | None) -> Iterator[None]:
+    """Set variables, or unset those that are None, for a while."""
+
+    def apply(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@contextmanager
+def _connecting(name: str) -> Iterator[None]:
+    """For making process groups, which have no time limit of their own."""
+    message = f"The ranks found each other, but {name} could not connect them. "
+    message += NCCL_REMEDY if "nccl" in name else NETWORK_REMEDY
+    with _environment(GLOO_SOCKET_IFNAME=interface()), pulse.waiting(lambda: message, CONNECT_SECONDS):
+        yield
+
+
+def connect(backend: str = "gloo", device: torch.device | None = None) -> World:
+    """Join the other ranks, through the caller's process group if there is one. One process needs none."""
+    world = meet()
+    if not (connection := _connected()):
+        return world
+    if connection.control is None:
+        with _connecting("gloo"):  # NCCL does nothing before its first collective
+            if connection.ours:
+                if not (":" in backend or dist.is_backend_available(backend)):
+                    raise UserError(f"torch {torch.__version__} has no backend {backend!r}. Pass --backend gloo.")
+                place = {"rank": world.rank, "world_size": world.size, "store": connection.store}
+                dist.init_process_group(backend, timeout=NO_TIMEOUT, **place)
+                connection.default_group = dist.group.WORLD
+            connection.control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    if device is not None:
+        connection.device = device
+        first_ranks(world.size)
+    return world
+
+
+def first_ranks(count: int) -> Any:
+    """A process group of ranks 0 to `count` - 1 that has already carried data. All ranks must ask."""
+    world = connect()
+    if not (connection := _connected()):
+        return dist.group.WORLD
+    if count not in connection.groups:
+        gather(None)  # the time limit is for connecting, not for a rank that comes late
+        with _connecting(str(backend())):
+            group = dist.group.WORLD if count == world.size else dist.new_group(list(range(count)), NO_TIMEOUT)
+            if world.rank < count and connection.device and connection.device.type == "cuda":
+                for length in (1, 2**22):  # NCCL connects each algorithm on first use, and chooses by size
+                    ones = torch.ones(length, device=connection.device)
+                    sum_over(group, ones)
+                    if not bool((ones == count).all()):
+                        raise UserError(f"A sum over {count} GPUs came out wrong. {NCCL_REMEDY}")
+        connection.groups[count] = group
+    return connection.groups[count]
+
+
+def backend() -> str | None:
+    """That of the default process group, if there is one."""
+    return str(dist.get_backend()) if dist.is_initialized() else None
+
+
+def interface() -> str | None:
+    """The network interface that gloo is told to use, if any."""
+    connection = _connected()
+    return connection.interface if connection else None
+
+
 def sync_ignite() -> None:
-    """Make ignite's hidden first collective now, on all ranks, without letting it rewrite LOCAL_RANK from Slurm."""
+    """Make ignite's hidden gloo group now, on all ranks, without letting it rewrite LOCAL_RANK from Slurm."""
     import ignite.distributed
 
     if current().size > 1:
-        os.environ.setdefault("LOCAL_RANK", str(current().local_rank))
-        job_id = os.environ.pop("SLURM_JOB_ID", None)
-        try:
+        gather(None)  # importing can take one rank much longer than another
+        with _connecting("gloo"), _environment(LOCAL_RANK=str(current().local_rank), SLURM_JOB_ID=None):
             ignite.distributed.sync()
-        finally:
-            if job_id is not None:
-                os.environ["SLURM_JOB_ID"] = job_id
 
 
 def disconnect() -> None:
@@ -187,11 +311,6 @@ def board() -> Any:
     """A key-value store that all ranks can use at any time and from any thread, or None when not connected."""
     connection = _connected()
     return connection.board if connection else None
-
-
-def first_ranks(count: int) -> Any:
-    """A process group of ranks 0 to `count` - 1. All ranks must ask."""
-    return dist.group.WORLD if count == current().size else dist.new_group(list(range(count)), timeout=NO_TIMEOUT)
 
 
 def _control() -> Any:
