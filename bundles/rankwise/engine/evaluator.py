@@ -23,7 +23,7 @@ from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
 from rankwise.runtime.allocator import tune_process
 from rankwise.runtime.seeds import derive
-from rankwise.sampling.loaders import CaseLoader
+from rankwise.sampling.cases import CaseLoader
 from rankwise.sampling.samples import Stages
 
 

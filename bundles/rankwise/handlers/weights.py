@@ -1,6 +1,5 @@
 """Handlers that load and save a network's weights."""
 
-import copy
 import logging
 import time
 from dataclasses import replace
@@ -9,15 +8,12 @@ from pathlib import Path
 from ignite.engine import Events
 from torch import nn
 
-from rankwise.engine.evaluator import Evaluator
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import remove_partial_files, write_json
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.outputs.checkpoints import save_tensors, snapshot_weights
-from rankwise.plan.build import build_network, describe_network
-from rankwise.plan.plan import Plan
-from rankwise.plan.planner import checkpoints
+from rankwise.plan.build import describe_network
 from rankwise.runtime import world
 
 logger = logging.getLogger(__name__)
@@ -38,31 +34,6 @@ class PretrainedLoader:
         if Path(path).resolve().parent == trainer.job.models_dir.resolve():
             raise UserError(f"This run would overwrite its own pretrained weights, {path}. Choose another output_dir.")
         logger.info("Pretrained weights: %s", load_weights(trainer.network, read_weights(path), exact=False))
-
-
-class CheckpointLoader:
-    """Loads the option `checkpoint` into an evaluator. Federated learning finds it by this name, to switch it off."""
-
-    def attach(self, evaluator: Evaluator) -> None:
-        evaluator.add_event_handler(Events.STARTED, self._load)
-
-    def _load(self, evaluator: Evaluator) -> None:
-        first, *others = checkpoints(evaluator.job.options)
-        evaluator.other_networks = [self._member(evaluator, path) for path in others]
-        for network, path in zip((evaluator.network, *evaluator.other_networks), (first, *others), strict=True):
-            logger.info("%s: %s", path, load_weights(network, read_weights(path), exact=True))
-
-    @staticmethod
-    def _member(evaluator: Evaluator, path: str) -> nn.Module:
-        plan, own = evaluator.loader.plan, Plan.beside(path)
-        if own and own.preprocessing != plan.preprocessing:
-            raise UserError(
-                f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
-                "be averaged. Use the folds of one dataset."
-            )
-        if own is None or own.network == plan.network:
-            return copy.deepcopy(evaluator.network)
-        return build_network(own).to(evaluator.job.device)
 
 
 class ModelSaver:

@@ -1,0 +1,86 @@
+"""Dealing out whole cases among ranks, for validation and prediction."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset
+from rankwise.datalist.listing import name_from_files
+from rankwise.datalist.survey import PEAK_BYTES_PER_VALUE
+from rankwise.errors import user_error_in
+from rankwise.job import Job
+from rankwise.plan.plan import Plan
+from rankwise.runtime import world
+from rankwise.runtime.spread import deal
+
+
+def _files(item: dict[str, Any]) -> list[str]:
+    return item["image"] if isinstance(item["image"], list) else [item["image"]]
+
+
+def name_of(item: dict[str, Any]) -> str:
+    return str(item.get("name") or name_from_files(_files(item)))
+
+
+def peak_bytes(plan: Plan) -> int:
+    return int(plan.data.get("largest_case_values", 0)) * PEAK_BYTES_PER_VALUE
+
+
+class CaseLoader:
+    """This rank's share of the cases, each exactly once over all ranks, read one ahead of the network.
+
+    Args:
+        keep_going: give a case that cannot be read an `error` instead of raising it.
+    """
+
+    def __init__(self, job: Job, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False) -> None:
+        self.job = job
+        self.plan = plan
+        self.dataset = dataset
+        self.keep_going = keep_going
+        self.skipped: set[str] = set()  # names; must be the same on all ranks
+        self.indices: Sequence[int] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name_of(item) for item in self.dataset.data]
+
+    def prepare(self) -> None:
+        """Deal the cases by size, and cache them. All ranks must call this; later calls do nothing."""
+        if self.indices is not None:
+            return
+        wanted = [index for index, name in enumerate(self.names) if name not in self.skipped]
+        sizes = world.from_leader(lambda: [_size(self.dataset.data[index]) for index in wanted])
+        self.indices = [wanted[place] for place in deal(sizes, world.current().size)[world.current().rank]]
+        own_only = isinstance(self.dataset, PartitionedCacheDataset)
+        if own_only or wanted:
+            self.dataset.prepare(self.indices if own_only else wanted, peak_bytes(self.plan), "Preprocessing to score")
+
+    def _load(self, index: int) -> dict[str, Any]:
+        item = self.dataset.data[index]
+        known = {"name": name_of(item), "index": index, "source": item}
+        try:
+            return {**self.dataset.mapped(index, whole=True), **known}
+        except RuntimeError as error:
+            if self.keep_going and (cause := user_error_in(error)):
+                return {**known, "error": str(cause)}
+            raise
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with ThreadPoolExecutor(1, "reader") as reader:
+            ahead: deque[Future] = deque()
+            for index in self.indices or ():
+                ahead.append(reader.submit(self._load, index))
+                if len(ahead) > 1:
+                    yield ahead.popleft().result()
+            if ahead:
+                yield ahead.popleft().result()
+
+
+def _size(item: dict[str, Any]) -> int:
+    with suppress(OSError):
+        return sum(os.path.getsize(path) for path in _files(item))
+    return 0
