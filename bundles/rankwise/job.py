@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -17,6 +18,7 @@ from rankwise.config.options import Options
 from rankwise.errors import Stopped, UserError
 from rankwise.files import read_json, remove_partial_files, write_json
 from rankwise.runtime import failure, logs, resources, startup, world
+from rankwise.runtime.allocator import tune_process
 from rankwise.runtime.clock import Clock
 from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
@@ -94,6 +96,22 @@ class Job:
             finally:
                 self.watchdog.close(restore_signals=False)
 
+    @contextmanager
+    def computing(self, threads: int | None = None) -> Iterator[None]:
+        """For a stretch of heavy work, on `threads` of torch's. Left out, on all of the rank's cores."""
+        if self.device.type == "cpu":
+            tune_process()
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads or resources.divide_cores(self.cores, self.device, 0)[0])
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    def describe(self, component: object) -> dict[str, Any] | None:
+        """The config that built `component`, with each expression as its `_expression_` and `_value_`."""
+        return parser.describe(component)
+
     def _start(self, cleanup: ExitStack) -> None:
         options = self.options
         logs.to_console(cleanup)
@@ -107,7 +125,9 @@ class Job:
         if self.device.type == "cuda":
             torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
         world.from_leader(lambda: self._claim_output_dir(cleanup))
-        self.threads, self.workers = resources.divide_cores(resources.share().cores, self.device, options.num_workers)
+        self.cores = resources.share().cores
+        self.threads, self.workers = resources.divide_cores(self.cores, self.device, options.num_workers)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self.threads)
         self.precision = resources.choose_precision(options.precision, self.device)
         logger.info(

@@ -62,6 +62,27 @@ def resolved_config(id: str) -> Any:
     return describe(id)
 
 
+def describe(component: object) -> dict[str, Any] | None:
+    config = current()
+    if config is None:
+        return None
+    built = config.ref_resolver.resolved_content
+
+    def walk(id: str) -> Any:
+        raw = config[id]
+        if isinstance(raw, dict):
+            return {key: walk(f"{id}::{key}") for key in raw if key not in ("_desc_", "_requires_")}
+        if isinstance(raw, list):
+            return [walk(f"{id}::{index}") for index in range(len(raw))]
+        if isinstance(raw, str) and raw.startswith("@"):
+            return walk(raw[1:])
+        value = json.loads(json.dumps(built.get(id, raw), default=lambda v: f"<{type(v).__name__}>", skipkeys=True))
+        return {"_expression_": raw, "_value_": value} if isinstance(raw, str) and raw.startswith("$") else value
+
+    ids = (id for id, value in built.items() if value is component and isinstance(config.get(id), dict))
+    return next(map(walk, ids), None)
+
+
 def value_of(id: str) -> Any:
     """The value of an id that nothing refers to, such as one that MONAI or a host application adds. None if absent."""
     config = current()

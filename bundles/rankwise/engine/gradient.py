@@ -12,16 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
 from rankwise.engine.objective import Objective, Statistics
-from rankwise.runtime import pulse, resources, world
+from rankwise.runtime import pulse, world
 from rankwise.runtime.clock import Mark
+from rankwise.runtime.devices import autocast
 from rankwise.runtime.seeds import derive, set_seeds
 from rankwise.sampling.samples import Sample
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager:
-    if precision == "fp32":
-        return nullcontext()
-    return torch.autocast(device.type, resources.DTYPES[precision])
 
 
 class Gradient:

@@ -68,11 +68,11 @@ class Share:
     ranks_on_host: int
 
 
-def share() -> Share:
+def share(competes: bool = True) -> Share:
     """Divide the usable cores among the ranks that compete for them. All ranks must ask."""
     host, mine = socket.gethostname(), set(affinity())
-    neighbours = [set(cores) for other, cores in world.gather((host, sorted(mine))) if other == host]
-    rivals = sum(bool(mine & cores) for cores in neighbours)
+    neighbours = [set(cores) for other, cores in world.gather((host, sorted(mine) * competes)) if other == host]
+    rivals = sum(bool(mine & cores) for cores in neighbours) if competes else len(mine)
     return Share(max(1, int(min(len(mine), cpu_quota()) // rivals)), len(neighbours))
 
 
