@@ -42,7 +42,7 @@ _EXPORTS = {
     "handlers.diagnosis": "Diagnosis Profiler",
     "handlers.report": "Reporter",
     "handlers.tracking": "Tracker",
-    "handlers.stock": "ByRank",
+    "engine.stock": "ByRank",
     "handlers.cases": "Scorer PredictionWriter",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

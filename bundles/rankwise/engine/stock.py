@@ -1,4 +1,4 @@
-"""MONAI's own handlers on several ranks, for bundles that keep MONAI's own engines."""
+"""MONAI's own handlers on several ranks."""
 
 from collections.abc import Sequence
 from typing import Any
