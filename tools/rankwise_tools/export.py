@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rankwise.errors import UserError
 from rankwise.files import atomic
+from rankwise.networks.heads import heads_of
 from rankwise_tools.trained import Trained, find_models
 
 TOLERANCE = 1e-3  # as a share of the largest logit
@@ -22,15 +23,14 @@ Converted = tuple[bytes, Callable[[Tensor], Tensor]]  # a file's content, and th
 
 
 class _Logits(nn.Module):
-    """Of a network's several outputs, inference uses the first."""
+    """Of a network's several outputs, the one that prediction uses."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, image: Tensor) -> Tensor:
-        output = self.network(image)
-        return output[0] if isinstance(output, list | tuple) else output
+        return heads_of(self.network, self.network(image), final_only=True)[0]
 
 
 def _torchscript(network: nn.Module, example: Tensor, model: Trained) -> Converted:

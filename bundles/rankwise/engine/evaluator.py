@@ -18,6 +18,7 @@ from rankwise.engine.inferer import SlidingWindow
 from rankwise.engine.objective import Objective
 from rankwise.job import Job
 from rankwise.networks.accelerate import accelerate
+from rankwise.networks.heads import heads_of
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
@@ -103,7 +104,7 @@ class Evaluator(_CaseEvaluator):
         for network, flip in itertools.product(networks, self.flips):
             with autocast(self.job.device, self.job.precision):
                 output = network(windows.flip(flip) if flip else windows)
-            logits = (output[0] if isinstance(output, list | tuple) else output).float()
+            logits = heads_of(network, output, final_only=True)[0].float()
             logits = logits.flip(flip) if flip else logits
             total = logits if total is None else total.add_(logits)
         count = len(networks) * len(self.flips)

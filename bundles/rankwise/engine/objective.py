@@ -1,12 +1,15 @@
 """Losses as functions of the global batch, whoever holds which part of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rankwise.engine.losses import DiceCELoss
 from rankwise.errors import UserError
+from rankwise.networks.heads import heads_of
 
 Statistics = list[tuple[Tensor, ...]]  # for each output of the network, tensors with a row a sample
 
@@ -36,10 +39,12 @@ class Objective(nn.Module):
 
     Args:
         ignores_voxels: the labels have an ignore value, which the loss must know of.
+        network: whose outputs these are, for when their sizes do not tell which is the final one.
     """
 
-    def __init__(self, loss: Any, ignores_voxels: bool = False) -> None:
+    def __init__(self, loss: Any, ignores_voxels: bool = False, network: nn.Module | None = None) -> None:
         super().__init__()
+        self.heads_of = partial(heads_of, network)
         self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
         self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
@@ -53,9 +58,8 @@ class Objective(nn.Module):
             raise UserError("The labels have an ignore value, but the loss has no `ignore`. Use rankwise.DiceCELoss.")
 
     def statistics(self, output: Any, target: Any) -> Statistics:
-        if isinstance(output, Tensor) and output.ndim == 6:  # DynUNet's stacked outputs
-            output = output.unbind(1)
-        heads = output if isinstance(output, list | tuple) else [output]
+        takes_names = isinstance(output, Mapping) and self.has_statistics and not isinstance(self.loss, DiceCELoss)
+        heads = [output] if takes_names else self.heads_of(output)
         targets = [_downsampled(target, head) for head in heads] if len(heads) > 1 else [target]
         pairs = zip(heads, targets, strict=True)
         if self.has_statistics:

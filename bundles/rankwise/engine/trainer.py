@@ -84,7 +84,7 @@ class Trainer(SupervisedTrainer):
         max_grad_norm: float | None = None,
         ddp: dict[str, Any] | None = None,
     ) -> None:
-        self.objective = Objective(loss_function, train_data_loader.plan.ignores_voxels)
+        self.objective = Objective(loss_function, train_data_loader.plan.ignores_voxels, network)
         super().__init__(
             job.device,
             max_epochs,
