@@ -23,6 +23,7 @@ _EXPORTS = {
     "RandScaled RandShiftd NormalizePatchd KeepZerosd LabelsToRegionsd",
     "transforms.views": "RandViewsd",
     "transforms.restore": "Restored KeepLargestComponentd",
+    "model.preprocessing": "Preprocessing",
     "sampling.samples": "Stages",
     "sampling.loaders": "PatchLoader",
     "sampling.cases": "CaseLoader",

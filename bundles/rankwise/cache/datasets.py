@@ -24,6 +24,7 @@ from rankwise.cache import codec
 from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.runtime import world
+from rankwise.runtime.seeds import derive, set_seeds
 from rankwise.runtime.spread import spread
 from rankwise.store import fingerprint
 from rankwise.store.entries import Store, prefetch
@@ -35,10 +36,10 @@ logger = logging.getLogger(__name__)
 CACHE_DATASET_ARGUMENTS = set(inspect.signature(CacheDataset.__init__).parameters)
 
 
-def _is_random(transform: Any) -> bool:
+def is_random(transform: Any) -> bool:
     """A plain callable may be random for all we know, so it ends the cached part, as it does in MONAI."""
     if type(transform) is Compose:
-        return any(map(_is_random, transform.transforms))
+        return any(map(is_random, transform.transforms))
     return isinstance(transform, RandomizableTrait) or not isinstance(transform, Transform)
 
 
@@ -70,8 +71,20 @@ class SharedCacheDataset(Dataset):
             raise UserError(f"{type(self).__name__} has no argument {unknown[0]}. It takes data, transform, cache_dir.")
         is_choice = isinstance(transform, OneOf | SomeOf | RandomOrder)  # a `Compose` that cannot be run in parts
         super().__init__(data, Compose([transform]) if is_choice else transform)  # type: ignore[list-item]
-        steps = self.transform.transforms
-        self.cached_steps = next((index for index, step in enumerate(steps) if _is_random(step)), len(steps))
+        self._choose_store(cache_dir, enabled)
+
+    def with_transform(self, transform: Compose) -> "SharedCacheDataset":
+        """A dataset of the same kind, cases and cache. This one itself, if `transform` has the same steps."""
+        if list(transform.transforms) == list(self.transform.transforms):
+            return self
+        dataset = copy.copy(self)
+        dataset.transform = transform
+        dataset._choose_store(*self._wishes)
+        return dataset
+
+    def _choose_store(self, cache_dir: str | os.PathLike | None, enabled: bool) -> None:
+        steps, self._wishes = self.transform.transforms, (cache_dir, enabled)
+        self.cached_steps = next((index for index, step in enumerate(steps) if is_random(step)), len(steps))
         self.store = Store(cache_dir)
         self.enabled = enabled and self.cached_steps > 0
         self.keys: dict[int, tuple[str, list[str]]] = {}
@@ -140,6 +153,14 @@ class SharedCacheDataset(Dataset):
     def _transform(self, index: int) -> Any:
         item = self.mapped(range(len(self.data))[index], whole=True)
         return self.transform(_writable(item), start=self.cached_steps)
+
+    def drawn(self, index: int, seed: int) -> Any:
+        """`mapped`, and then any steps that are not cached, as a pure function of `seed`."""
+        if self.cached_steps == len(self.transform.transforms):
+            return self.mapped(index)
+        item = _writable(self.mapped(index, whole=True))
+        set_seeds(derive(seed))  # a plain function may draw from the global generators
+        return self.transform.set_random_state(seed)(item, start=self.cached_steps)
 
     def prepare(self, indices: Sequence[int] | None = None, peak_bytes: int = 0, title: str = "Preprocessing") -> None:
         """Fill the store, splitting the work among the ranks that see it. All ranks must call this, or none.

@@ -57,6 +57,7 @@ class Validator:
         self.interval = interval
 
     def attach(self, trainer: Trainer) -> None:
+        trainer.state.validation_preprocessing = self.validator.loader.preprocessing  # what the plan records
         trainer.add_event_handler(TrainingEvents.READY, lambda: self.validator.loader.prepare())
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._validate)
 

@@ -23,8 +23,10 @@ def collect(trainer: Trainer, components: Settings) -> Settings:
     settings["steps_per_epoch"] = trainer.state.epoch_length
     settings["cache_mode"] = "partitioned" if options.cache_mode == "partitioned" else "shared or off"
     settings["pretrained"] = options.pretrained and fingerprint.of_file(Path(options.pretrained), None)[:12]
-    settings["plan"] = {key: value for key, value in plan.items() if key not in ("data", "format_version")}
+    settings["plan"] = {key: value for key, value in plan.items() if key not in ("data", "format_version", "chain")}
     settings["max_grad_norm"] = trainer.max_grad_norm
+    if isinstance(chain := components.get("preprocessing"), dict) and chain.get("_target_") == "rankwise.Preprocessing":
+        components = {**components, "preprocessing": {"_target_": "Compose", "transforms": chain["transforms"]}}
     return dict(json.loads(json.dumps({**settings, **components})))
 
 

@@ -44,6 +44,8 @@ class ModelSaver:
         self.description = describe_network(network)
 
     def attach(self, trainer: Trainer) -> None:
+        own = trainer.loader.preprocessing
+        self.chain = getattr(trainer.state, "validation_preprocessing", own).recorded(trainer.job.describe, own)
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._save_plan)
             trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_validated)
@@ -59,7 +61,7 @@ class ModelSaver:
             for path in filter(Path.exists, map(folder.joinpath, MODEL_FILES)):
                 path.replace(aside / path.name)
             logger.warning("%s held another run's model, which is now in %s.", folder, aside)
-        replace(trainer.loader.plan, network=self.description).save(folder / "plan.json")
+        replace(trainer.loader.plan, network=self.description, chain=self.chain).save(folder / "plan.json")
         write_json(trainer.job.output_dir / "split.json", trainer.planner.data.checked.split)
 
     def _save_if_validated(self, trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""From a plan to a network, and from a network to the plan's description of it."""
+"""From a plan to its network and transforms, and from a network to the plan's description of it."""
 
 import logging
 from pydoc import locate
@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 from monai.bundle import ConfigComponent
+from monai.transforms import Transform
 from torch import nn
 
 from rankwise.config import parser
 from rankwise.errors import UserError
+from rankwise.plan.chain import arithmetic
 from rankwise.plan.nnunet import patch_divisors
 from rankwise.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
+
+
+def _locate(target: str) -> Any:
+    return locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
 def _instantiate(spec: Any) -> Any:
@@ -26,7 +32,7 @@ def _instantiate(spec: Any) -> Any:
     if "_target_" not in spec:
         return arguments
     target = spec["_target_"]
-    kind = locate(target if "." in target else ConfigComponent(spec).resolve_module_name())
+    kind = _locate(target)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(
             f"The plan's network needs {target}, which is not an importable torch.nn.Module class. Put its module on "
@@ -36,6 +42,45 @@ def _instantiate(spec: Any) -> Any:
         return kind(**arguments)
     except (TypeError, ValueError) as error:
         raise UserError(f"Cannot build {target}: {error} Correct network_def or the plan's network.") from error
+
+
+def build_transform(spec: dict[str, Any], plan: Plan) -> Transform:
+    """One step of the plan's chain. Nothing is called but the constructors of transforms."""
+    target = spec.get("_target_", "a step")
+
+    def refuse(reason: object) -> UserError:
+        return UserError(
+            f"The plan alone cannot repeat {target} in preprocessing: {reason}. To evaluate or predict, give the "
+            "config the same preprocessing as in training."
+        )
+
+    def value(part: Any) -> Any:
+        match part:
+            case list():
+                return [value(inner) for inner in part]
+            case {"_target_": _}:
+                return build_transform(part, plan)
+            case {"_plan_": str(name)} if name[:1] != "_" and not callable(getattr(plan, name, callable)):
+                return getattr(plan, name)
+            case {"_lambda_": str(text)} if function := arithmetic(text):
+                return function
+            case {"_opaque_": text} | {"_plan_": text} | {"_lambda_": text}:
+                raise refuse(f"a plan cannot hold `{text}`")
+            case dict():
+                return {key: value(inner) for key, inner in part.items()}
+        return part
+
+    arguments = value({key: inner for key, inner in spec.items() if key != "_target_"})
+    if (kind := _locate(str(target))) is None:
+        raise refuse("its module cannot be imported, so put that on PYTHONPATH")
+    # MONAI's readers and writers call whatever class their arguments name.
+    is_transform = isinstance(kind, type) and issubclass(kind, Transform)
+    if not is_transform or any(base.__module__.startswith("monai.transforms.io") for base in kind.__mro__):
+        raise refuse("a plan builds only MONAI Transform classes, and no reader or writer")
+    try:
+        return kind(**arguments)
+    except (TypeError, ValueError) as error:
+        raise refuse(error) from error
 
 
 def build_network(plan: Plan, **changes: Any) -> nn.Module:

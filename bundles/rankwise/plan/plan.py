@@ -10,8 +10,9 @@ from rankwise.config import schema
 from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_text
+from rankwise.plan import chain as chains
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 
 
@@ -34,6 +35,7 @@ class Plan:
     thick_axis: int | None = None
     data: dict[str, Any] = field(default_factory=dict)
     has_weights: bool = field(default=False, compare=False)  # then nothing may change the network; not saved
+    chain: chains.Chain | None = None  # of preprocessing; None leaves it to the config
 
     @property
     def in_channels(self) -> int:
@@ -59,7 +61,8 @@ class Plan:
     def preprocessing(self) -> list[Any]:
         """What two models must share to be averaged."""
         outputs = self.labels and (list(self.labels.classes), self.labels.coding is None and self.labels.values)
-        return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs]
+        chain = self.chain or chains.stock(self.bundle)
+        return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
 
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -80,7 +83,8 @@ class Plan:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer rankwise. Upgrade rankwise.")
         schema.validate(content, "plan", path)
-        del content["format_version"]
+        if content.pop("format_version") == 1:
+            content.setdefault("chain", chains.of_format_1(Path(path), content["bundle"]))
         plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
         if fault := plan._inconsistency():
             raise UserError(f"The plan {path} is inconsistent: {fault}.")

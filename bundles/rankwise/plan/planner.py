@@ -13,6 +13,7 @@ from rankwise.datalist.data import Data, Inspection
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
+from rankwise.plan import chain
 from rankwise.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -65,9 +66,13 @@ class Planner:
         return self._plan
 
     def _stored(self) -> Plan | None:
-        if self.options.plan:
-            return Plan.load(Path(self.options.plan))
-        return Plan.beside(checkpoints(self.options)[0])
+        first, own = checkpoints(self.options)[0], getattr(self.rules, "bundle", "")
+        plan = Plan.load(Path(self.options.plan)) if self.options.plan else Plan.beside(first)
+        # A name that is not ours is a user's copy, which may be of any bundle.
+        if plan and self.task != "train" and plan.bundle != own and chain.stock(plan.bundle) and chain.stock(own):
+            remedy = f"Use the {self.task}.json of {plan.bundle}." if plan.labels else "Fine-tune it with --pretrained."
+            raise UserError(f"{first} is a model of the bundle {plan.bundle}, not of {own}. {remedy}")
+        return plan
 
     def prepare(self) -> None:
         """Read and check the data, and settle the plan. All ranks must call this."""

@@ -12,6 +12,7 @@ from rankwise.datalist.listing import name_from_files
 from rankwise.datalist.survey import PEAK_BYTES_PER_VALUE
 from rankwise.errors import user_error_in
 from rankwise.job import Job
+from rankwise.model.preprocessing import Preprocessing
 from rankwise.plan.plan import Plan
 from rankwise.runtime import world
 from rankwise.runtime.spread import deal
@@ -39,7 +40,9 @@ class CaseLoader:
     def __init__(self, job: Job, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False) -> None:
         self.job = job
         self.plan = plan
-        self.dataset = dataset
+        self.preprocessing = Preprocessing.around(dataset.transform, plan)
+        self.preprocessing.refuse_random()
+        self.dataset = dataset.with_transform(self.preprocessing)
         self.keep_going = keep_going
         self.skipped: set[str] = set()  # names; must be the same on all ranks
         self.indices: Sequence[int] | None = None

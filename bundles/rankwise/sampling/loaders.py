@@ -9,6 +9,7 @@ import torch
 
 from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, refuse_fewer_cases_than_ranks
 from rankwise.job import Job
+from rankwise.model.preprocessing import Preprocessing
 from rankwise.plan.plan import Plan
 from rankwise.runtime import world
 from rankwise.runtime.seeds import derive
@@ -26,7 +27,8 @@ class PatchLoader:
     ) -> None:
         self.job = job
         self.plan = plan
-        self.dataset = dataset
+        self.preprocessing = Preprocessing.around(dataset.transform, plan)
+        self.dataset = dataset.with_transform(self.preprocessing)
         self.stages = stages
         self.patches_per_case = patches_per_case
         self.global_batch_size = plan.global_batch_size
@@ -69,7 +71,8 @@ class PatchLoader:
 
     def _make(self, place: tuple[int, int]) -> Sample:
         seed, device = self._seed(*place), self.job.device
-        sample = self.stages.cut(self.dataset.mapped(self.order.case(*place)), seed, place[1], self.global_batch_size)
+        case = self.dataset.drawn(self.order.case(*place), derive(seed, 2))
+        sample = self.stages.cut(case, seed, place[1], self.global_batch_size)
         if device.type == "cpu":
             sample = self.stages.finish(sample, seed, device)
         if self.job.workers:

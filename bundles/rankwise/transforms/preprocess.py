@@ -13,7 +13,7 @@ from rankwise.datalist import images
 from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
-from rankwise.transforms import resample
+from rankwise.transforms import grid, resample
 
 Item = dict[str, Any]
 STORED_POSITIONS = 10_000
@@ -77,10 +77,11 @@ class CropToNonzerod(Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
         box = images.nonzero_box(data["image"])
-        cropped = {key: _copy_box(data[key], box, data[key].dtype) for key in ("image", "label") if key in data}
-        earlier = data["geometry"]["box"]
-        in_case = [[first + start, first + stop] for (first, _), (start, stop) in zip(earlier, box, strict=True)]
-        return {**data, **cropped, "geometry": {**data["geometry"], "box": in_case}}
+        cropped = {key: _copy_box(data[key], box, data[key].dtype) for key in grid.volumes(data)}
+        shift = np.eye(4)
+        shift[:3, 3] = [start for start, _ in box]
+        geometry = grid.moved(data["geometry"], data["image"].shape[1:], cropped["image"].shape[1:], shift)
+        return {**data, **cropped, "geometry": geometry}
 
 
 def _copy_box(channels: np.ndarray | Sequence[np.ndarray], box: Sequence[Sequence[int]], kind: Any) -> np.ndarray:
@@ -148,7 +149,10 @@ class Normalized(Transform):
 
 
 class Resampled(Transform):
-    """Resamples to `spacing`; None keeps the case's own. `masked_channels` stay 0 outside the body."""
+    """Resamples to `spacing`, which counts in the case's `orientation`; None keeps the present one.
+
+    `masked_channels` stay 0 outside the body.
+    """
 
     def __init__(
         self, spacing: Sequence[float] | None, interpolation: str = "cubic", masked_channels: Sequence[int] = ()
@@ -158,8 +162,9 @@ class Resampled(Transform):
         self.masked_channels = masked_channels
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
-        image, source = data["image"], data["geometry"]["spacing"]
-        target = self.spacing or source
+        image = data["image"]
+        axes, source = grid.spacing(data["geometry"], image.shape[1:])
+        target = [self.spacing[axis] for axis in axes] if self.spacing else source
         shape = [
             max(1, round(size * old / new)) for size, old, new in zip(image.shape[1:], source, target, strict=True)
         ]
@@ -172,14 +177,18 @@ class Resampled(Transform):
             )
         thick = resample.thick_axis(source, target)
         resized = np.empty((len(image), *shape), np.float32)
-        for index, channel in enumerate(np.ascontiguousarray(image)):
+        for index, channel in enumerate(np.ascontiguousarray(image, np.float32)):
             resized[index] = resample.resize(channel, shape, resample.orders(self.order, thick))
             if index in self.masked_channels:
                 resized[index] *= resample.resize(channel != 0, shape, [resample.NEAREST] * 3)
-        item = {**data, "image": resized, "geometry": {**data["geometry"], "thick_axis": thick}}
-        if "label" in data:
-            label = np.ascontiguousarray(data["label"][0])
-            item["label"] = resample.resize_label(label, shape, resample.orders(resample.LINEAR, thick))[None]
+        geometry = {**data["geometry"], "thick_axis": None if thick is None else axes[thick]}
+        item, linear = {**data, "image": resized, "geometry": geometry}, resample.orders(resample.LINEAR, thick)
+        for key in set(grid.volumes(data)) - {"image"}:
+            if key == "label" and data[key].dtype.kind in "iu":
+                parts = [resample.resize_label(part, shape, linear) for part in np.ascontiguousarray(data[key])]
+            else:  # soft labels, or a map of weights
+                parts = [resample.resize(part, shape, linear) for part in np.ascontiguousarray(data[key], np.float32)]
+            item[key] = np.stack(parts)
         return item
 
 

@@ -11,6 +11,7 @@ import torch
 from scipy import ndimage
 
 from rankwise.plan.topology import ANISOTROPY
+from rankwise.runtime.devices import send
 
 NEAREST, LINEAR, CUBIC = 0, 1, 3
 SPLINE_MARGIN = 12  # how far the spline filter feels an edge
@@ -52,12 +53,11 @@ def along(values: torch.Tensor, axis: int, where: np.ndarray, order: int) -> tor
     t = where - base
 
     def tap(offset: int) -> torch.Tensor:
-        return values.index_select(
-            axis, torch.from_numpy((base + offset).clip(0, size - 1)).to(values.device, torch.long)
-        )
+        indices = torch.from_numpy((base + offset).clip(0, size - 1)).long()
+        return values.index_select(axis, send(indices, values.device))
 
     def weight(numbers: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(numbers).to(values).view(-1, *[1] * (values.ndim - axis - 1))
+        return send(torch.from_numpy(numbers).to(values.dtype), values.device).view(-1, *[1] * (values.ndim - axis - 1))
 
     if order == NEAREST:
         return tap(0)

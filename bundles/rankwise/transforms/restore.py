@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ from scipy import ndimage
 from rankwise.datalist.images import to_stored_order
 from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
-from rankwise.transforms import resample
+from rankwise.transforms import grid, resample
 from rankwise.transforms.logits import Logits, WholeLogits
 
 SLAB_VALUES = 2**25
@@ -31,34 +31,58 @@ class Restored(Transform):
         self.labels = labels
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        stored = self._restore(data, np.zeros(data["geometry"]["shape"], np.uint8), self.labels.decide)
+        affine = np.array(data["geometry"]["affine"])
+        meta = {"original_affine": affine, "spatial_shape": stored.shape}  # for MONAI Label
+        return {**data, "pred": self.labels.to_values(stored), "image_meta_dict": meta}
+
+    def probabilities(self, data: Mapping[str, Any]) -> np.ndarray:
+        """The (x, y, z, outputs) float32 probabilities on the input's grid. What was cropped away is background."""
+        result = np.zeros((*data["geometry"]["shape"], self.labels.outputs), np.float32)
+        if self.labels.paint:
+            return self._restore(data, result, lambda logits: logits.sigmoid().movedim(0, -1))
+        result[..., 0] = 1
+        return self._restore(data, result, lambda logits: logits.softmax(0).movedim(0, -1))
+
+    @staticmethod
+    def _restore(data: Mapping[str, Any], result: np.ndarray, decide: Callable) -> np.ndarray:
         logits, geometry = data["pred"], data["geometry"]
         if not isinstance(logits, Logits):
             logits = WholeLogits(torch.as_tensor(logits).as_subclass(torch.Tensor))
-        result = np.zeros(geometry["shape"], np.uint8)
-        inside = result[tuple(slice(*side) for side in geometry["box"])]
-        orders, fits = resample.orders(resample.LINEAR, geometry["thick_axis"]), False
+        inside = grid.view(result, geometry)
+        fits = not inside.size
         with suppress(torch.OutOfMemoryError):
-            self._fill(inside, logits, orders)
-            fits = True
+            fits = fits or _fill(inside, logits, geometry, decide)
         if not fits:  # not in an `except`, whose traceback would keep the device's memory taken
-            self._fill(inside, logits.on_host(), orders)
-        stored = to_stored_order(result, geometry["orientation"], np.array(geometry["affine"]))
-        meta = {"original_affine": np.array(geometry["affine"]), "spatial_shape": stored.shape}  # for MONAI Label
-        return {**data, "pred": self.labels.to_values(stored), "image_meta_dict": meta}
+            _fill(inside, logits.on_host(), geometry, decide)
+        return to_stored_order(result, geometry["orientation"], np.array(geometry["affine"]))
 
-    def _fill(self, target: np.ndarray, logits: Logits, orders: Sequence[int]) -> None:
-        where = [resample.positions(old, new) for old, new in zip(logits.shape, target.shape, strict=True)]
-        parts = [_split(size, count) for size, count in zip(target.shape[1:], logits.columns(), strict=True)]
-        for ys, zs in itertools.product(*parts):
-            y, z = resample.support(where[1][ys], logits.shape[1]), resample.support(where[2][zs], logits.shape[2])
-            area = max(target[0, ys, zs].size, (y[1] - y[0]) * (z[1] - z[0]))
-            rows = min(SLAB_VALUES // (area * logits.channels), (logits.most_rows - 2) * len(target) // logits.shape[0])
-            read = logits.column(y, z)
-            for xs in _split(len(target), math.ceil(len(target) / max(rows, 1))):
-                x = resample.support(where[0][xs], logits.shape[0])
-                local = [where[0][xs] - x[0], where[1][ys] - y[0], where[2][zs] - z[0]]
-                target[xs, ys, zs] = self.labels.decide(resample.at(read(*x), local, orders)).cpu().numpy()
-            del read  # frees this column's sums before the next one's are made
+
+def _fill(target: np.ndarray, logits: Logits, geometry: grid.Geometry, decide: Callable) -> bool:
+    """On a device, slabs are gathered there, since each copy to the host would wait for the network."""
+    where, spans = grid.positions(geometry, logits.shape), grid.extent(geometry)
+    orders = [resample.NEAREST if axis == geometry["thick_axis"] else resample.LINEAR for axis, _, _ in spans]
+    most_rows = int((logits.most_rows - 2) * abs(spans[0][2] - spans[0][1])) // logits.shape[0]
+    parts = [_split(size, count) for size, count in zip(target.shape[1:3], logits.columns(), strict=True)]
+    on_device = None
+    for ys, zs in itertools.product(*parts):
+        y, z = resample.support(where[1][ys], logits.shape[1]), resample.support(where[2][zs], logits.shape[2])
+        area = max(len(where[1][ys]) * len(where[2][zs]), (y[1] - y[0]) * (z[1] - z[0]))
+        rows = min(SLAB_VALUES // (area * logits.channels), most_rows)
+        read = logits.column(y, z)
+        for xs in _split(len(target), math.ceil(len(target) / max(rows, 1))):
+            x = resample.support(where[0][xs], logits.shape[0])
+            local = [where[0][xs] - x[0], where[1][ys] - y[0], where[2][zs] - z[0]]
+            slab = decide(resample.at(read(*x), local, orders))
+            if slab.device.type == "cpu":
+                target[xs, ys, zs] = slab.numpy()
+            else:
+                on_device = slab.new_empty(target.shape) if on_device is None else on_device
+                on_device[xs, ys, zs] = slab
+        del read  # frees this column's sums before the next one's are made
+    if on_device is not None:
+        target[...] = on_device.cpu().numpy()
+    return True
 
 
 def _split(size: int, count: int) -> list[slice]:

@@ -1,0 +1,1 @@
+"""A trained model: from a case's files to the network, and back."""
