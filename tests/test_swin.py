@@ -7,6 +7,7 @@ import torch
 from monai.data import MetaTensor, list_data_collate
 from monai.networks.nets import swin_unetr as stock
 
+from meta_device import META, Meter
 from rankwise.errors import UserError
 from rankwise.networks import swin, window_attention
 from rankwise.networks.swin import SwinUNETR
@@ -33,10 +34,12 @@ def stages(**options):
     return theirs, encoder.layers1[0]
 
 
-@pytest.fixture(params=["by_cell", "fused"])
+@pytest.fixture(params=["by_cell", "fused", "fused_in_parts"])
 def either_path(request, monkeypatch):
-    if request.param == "fused":
+    if request.param != "by_cell":
         monkeypatch.setattr(swin, "attend_by_cell", window_attention.attend_fused)
+    if request.param == "fused_in_parts":
+        monkeypatch.setattr(window_attention, "FUSED_SCORES", 2**18)
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +148,42 @@ def test_no_score_per_pair_is_kept_for_the_backward_pass():
     assert saved(ours) < 0.2 * saved(theirs)
 
 
+def test_the_bias_gradient_is_never_built_for_all_windows():
+    encoder = stock.SwinTransformer(4, 48, (7, 7, 7), (2, 2, 2), depths=(2,), num_heads=(3,))
+    swin.upgrade_encoder(encoder, legacy_merging=False)
+    stage, x = encoder.layers1[0].to(META), torch.empty(1, 48, 64, 64, 64, device=META)  # of a 128-voxel patch
+    with Meter() as meter:
+        stage(x).sum().backward()
+    assert not meter.waits and not meter.blocking_copies
+    assert stage.blocks[0].attn.relative_position_bias_table.grad is not None
+    assert meter.largest_bytes / 4 < 0.2 * 1000 * 3 * 343**2  # windows, heads and pairs
+
+
+@pytest.mark.parametrize("use_checkpoint", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_compiling_keeps_the_fused_path_and_its_gradients(use_checkpoint, monkeypatch):
+    monkeypatch.setattr(swin, "attend_by_cell", window_attention.attend_fused)
+    monkeypatch.setattr(window_attention, "FUSED_SCORES", 2**13)
+    theirs, ours = stages(use_checkpoint=use_checkpoint)
+    x, code = torch.randn(1, 6, 8, 2, 4, dtype=torch.float64), []
+
+    def backend(graph, inputs):
+        code.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    expected = results(theirs.double(), x)
+    torch.testing.assert_close(results(ours.double(), x), expected)
+    torch.testing.assert_close(results(torch.compile(ours, backend=backend, fullgraph=True), x), expected)
+    assert code[0].count("torch._C._nn.scaled_dot_product_attention(") == 2 * 2  # blocks and parts
+
+
+def test_an_export_has_monais_operators_and_values():
+    theirs, ours = stages()
+    x = torch.randn(1, 6, 8, 2, 4)
+    exported = torch.export.export(ours.eval(), (x,))
+    assert "softmax" in str(exported.graph) and "rankwise" not in str(exported.graph)
+    torch.testing.assert_close(exported.module()(x), theirs.eval()(x))
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_trace_can_be_saved(tmp_path):
     network = SwinUNETR(1, 2, feature_size=12, legacy_merging=True).eval()
@@ -189,7 +228,9 @@ def test_bad_feature_size_is_named():
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_cuda_agrees_with_stock(dtype):
+@pytest.mark.parametrize("scores", [2**26, 2**20])
+def test_cuda_agrees_with_stock(dtype, scores, monkeypatch):
+    monkeypatch.setattr(window_attention, "FUSED_SCORES", scores)
     theirs, ours = stages()
     x = torch.randn(2, 6, 8, 9, 16, device="cuda")
     with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):

@@ -98,6 +98,7 @@ def check_encoder_patch(encoder: stock.SwinTransformer, patch: Sequence[int]) ->
         )
 
 
+@torch.compiler.assume_constant_result  # If traced, `is_exporting` is true under `torch.compile` too, up to torch 2.11.
 def _exporting() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
 

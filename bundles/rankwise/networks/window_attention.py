@@ -3,6 +3,7 @@
 Both take the stock module for its parameters, and a normalised map of shape (batch, depth, height, width, channels).
 """
 
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,8 @@ from rankwise.networks.window_cells import CellGroup, find_cells
 
 # Scores held at a time on the CPU: few enough to stay in cache, enough to hide the cost of calling an operator.
 CHUNK_SCORES = 2**19
+# Scores to a call of the fused kernel, whose backward pass writes a bias gradient for each: enough to fill a GPU.
+FUSED_SCORES = 2**26
 MASKED_SCORE = -100.0  # MONAI's value.
 
 
@@ -125,7 +128,7 @@ def _append_row(x: Tensor, row: Tensor | float) -> Tensor:
 
 
 def attend_fused(attention: WindowAttention, x: Tensor, window: tuple[int, ...], shift: tuple[int, ...]) -> Tensor:
-    """For accelerators, where launches and memory traffic are the cost: all windows in one fused kernel."""
+    """For accelerators, where launches and memory traffic are the cost: many windows in one fused kernel."""
     batch, depth, height, width, channels = x.shape
     x = F.pad(x, (0, 0, 0, -width % window[2], 0, -height % window[1], 0, -depth % window[0]))
     size, tokens, head_width = x.shape[1:4], math.prod(window), channels // attention.num_heads
@@ -143,12 +146,32 @@ def attend_fused(attention: WindowAttention, x: Tensor, window: tuple[int, ...],
     q, k, v = (F.pad(part, (0, -part.shape[-1] % 8)) for part in (q, k, v))  # The kernel takes multiples of 8.
     bias = _position_bias(attention, attention.get_buffer("relative_position_index")[:tokens, :tokens])
     dropout = attention.attn_drop.p if attention.training else 0.0
-    output = F.scaled_dot_product_attention(q, k, v, bias[None].to(q.dtype), dropout_p=dropout, scale=1.0)
+    output = _attend_windows(q, k, v, bias[None].to(q.dtype), dropout)
     output = output[..., :head_width].transpose(1, 2).reshape(-1, *window, channels)
     x = window_reverse(output, window, [batch, *size])
     if any(shift):
         x = x.roll(shift, dims=(1, 2, 3))
     return attention.proj(x[:, :depth, :height, :width])
+
+
+def _attend_windows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    """The kernel writes the bias's gradient for every window before it is summed, so it gets a part at a time."""
+    parts = -(-len(q) * bias.numel() // FUSED_SCORES) if bias.requires_grad else 1
+    attend = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=1.0)
+    if parts == 1:
+        return attend(q, k, v, bias)
+    chunks = zip(q.chunk(parts), k.chunk(parts), v.chunk(parts), strict=True)
+    return torch.cat([attend(*chunk, _opaque(bias) if torch.compiler.is_compiling() else bias) for chunk in chunks])
+
+
+@torch.library.custom_op("rankwise::opaque", mutates_args=())
+def _opaque(x: Tensor) -> Tensor:
+    """Keeps the compiler from fusing the parts' sums into one kernel, which would need all their gradients at once."""
+    return x.clone()
+
+
+_opaque.register_fake(torch.empty_like)
+_opaque.register_autograd(lambda _, grad: _opaque(grad))
 
 
 def _regions(size: torch.Size, window: tuple[int, ...], shift: tuple[int, ...], device: torch.device) -> Tensor:
