@@ -1,9 +1,8 @@
 """Dealing out training patches among ranks."""
 
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from rankwise.runtime.workers import in_workers
 from rankwise.sampling.cases import name_of, peak_bytes
 from rankwise.sampling.order import Order, slots_of
 from rankwise.sampling.samples import Sample, Stages
+from rankwise.transforms.sample import on_device
 
 
 class PatchLoader:
@@ -76,7 +76,8 @@ class PatchLoader:
         if device.type == "cpu":
             sample = self.stages.finish(sample, seed, device)
         if self.job.workers:
-            _share(sample)
+            for tensor in _tensors(sample):
+                tensor.share_memory_()  # if the queue's own thread finds none left, the sample is lost in silence
         return sample
 
     def steps(self, first: int, stop: int) -> Generator[list[Sample], None, None]:
@@ -85,18 +86,36 @@ class PatchLoader:
         places = ((step, slot) for step in range(first, stop) for slot in slots)
         prefetch = max(2, -(-2 * len(slots) // max(workers, 1)))
         with closing(in_workers(self._make, places, workers, prefetch, device.type == "cuda")) as made:
-            for step in range(first, stop):
-                samples = [next(made) for _ in slots]
-                if device.type != "cpu":
-                    pairs = zip(samples, slots, strict=True)
-                    samples = [self.stages.finish(sample, self._seed(step, slot), device) for sample, slot in pairs]
-                yield samples
+            batches = ([next(made) for _ in slots] for _ in range(first, stop))
+            if device.type == "cpu" or not slots:
+                yield from batches
+                return
+            for step, samples in enumerate(_sent_ahead(batches, device), start=first):
+                yield self.stages.finish_all(samples, [self._seed(step, slot) for slot in slots], device)
 
 
-def _share(value: Any) -> None:
-    """Move tensors to shared memory now: if the queue's own thread finds none left, the sample is lost in silence."""
-    if isinstance(value, dict):
-        for inner in value.values():
-            _share(inner)
-    elif isinstance(value, torch.Tensor):
-        value.share_memory_()
+def _sent_ahead(batches: Iterator[list[Sample]], device: torch.device) -> Iterator[list[Sample]]:
+    """Each batch on the device. The next is copied on a stream of its own, while the device computes this one."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start() -> list[Sample]:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            return [on_device(sample, device) for sample in next(batches, ())]
+
+    ahead = start()
+    while samples := ahead:
+        if stream:
+            computing = torch.cuda.current_stream(device)
+            computing.wait_stream(stream)
+            for tensor in (tensor for sample in samples for tensor in _tensors(sample)):
+                tensor.record_stream(computing)  # or a later copy could reuse its memory before the step has read it
+        ahead = start()
+        yield samples
+
+
+def _tensors(sample: Sample) -> Iterator[torch.Tensor]:
+    for value in sample.values():
+        if isinstance(value, dict):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value

@@ -11,7 +11,10 @@ from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
 from rankwise.cache.boxed import Boxed
+from rankwise.runtime.devices import send
 from rankwise.store.entries import prefetch
+from rankwise.transforms.batched import Batched, Slot
+from rankwise.transforms.sample import Sample, arrays, on_grid
 
 
 def cut(
@@ -37,6 +40,8 @@ def cut(
 
 class RandPatchd(Randomizable, Transform):
     """Crops, rotates, scales and mirrors, with one read of the case and at most one resampling.
+
+    Every array on the image's grid moves with it. Only the image is interpolated; the others take the nearest voxel.
 
     Args:
         foreground_share: the last part of the global batch, whose patches are centred on a random class's voxel as
@@ -68,15 +73,17 @@ class RandPatchd(Randomizable, Transform):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         start, matrix = self._start(data), self._matrix()
-        arrays = {key: data[key] for key in ("image", "label") if key in data}
-        arrays = {key: array if isinstance(array, Boxed) else np.asarray(array) for key, array in arrays.items()}
+        moving = on_grid(data, 3)
+        volumes = {key: x if isinstance(x, Boxed) else np.asarray(x) for key, x in moving.items()}
+        volumes = {key: x if len(x.shape) == 4 else np.reshape(x, (-1, *x.shape[-3:])) for key, x in volumes.items()}
         flips = [axis for axis in self.mirror_axes if self.R.random() < self.mirror_prob]
         if matrix is None:
-            patches = {key: cut(array, start.tolist(), self.size.tolist(), flips) for key, array in arrays.items()}
+            patches = {key: cut(array, start.tolist(), self.size.tolist(), flips) for key, array in volumes.items()}
         else:
             matrix[:, flips] *= -1
-            patches = self._warp(arrays, start + (self.size - 1) / 2, matrix)
-        return {"name": data.get("name"), **patches}
+            patches = self._warp(volumes, start + (self.size - 1) / 2, matrix)
+        patches = {key: patch.reshape(*moving[key].shape[:-3], *patch.shape[1:]) for key, patch in patches.items()}
+        return {"name": data.get("name"), **arrays(data), **patches}
 
     def _start(self, data: Mapping[str, Any]) -> np.ndarray:
         slack = np.array(data["image"].shape[1:]) - self.size
@@ -99,38 +106,53 @@ class RandPatchd(Randomizable, Transform):
         return np.asarray(Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(in_plane, factor, 1))
 
     def _warp(
-        self, arrays: Mapping[str, np.ndarray | Boxed], centre: np.ndarray, matrix: np.ndarray
+        self, volumes: Mapping[str, np.ndarray | Boxed], centre: np.ndarray, matrix: np.ndarray
     ) -> dict[str, torch.Tensor]:
         reach = np.abs(matrix) @ ((self.size - 1) / 2)
         start = np.maximum(np.floor(centre - reach), 0).astype(int)
-        extent = np.minimum(np.ceil(centre + reach) + 1, arrays["image"].shape[1:]).astype(int) - start
+        extent = np.minimum(np.ceil(centre + reach) + 1, volumes["image"].shape[1:]).astype(int) - start
         # grid_sample wants (z, y, x), from -1 to 1 across the box.
         steps = torch.tensor((2 * matrix / extent[:, None])[::-1].T.copy(), dtype=torch.float32)
         origin = torch.tensor(((2 * (centre - start) + 1) / extent - 1)[::-1].copy(), dtype=torch.float32)
         x, y, z = ((torch.arange(n) - (n - 1) / 2)[:, None] * step for n, step in zip(self.size, steps, strict=True))
         grid = ((origin + x)[:, None] + y[None])[:, :, None] + z
         patches = {}
-        for key, array in arrays.items():
+        for key, array in volumes.items():
             box = cut(array, start.tolist(), extent.tolist())
-            mode = "nearest" if key == "label" else "bilinear"
+            mode = "bilinear" if key == "image" else "nearest"
             # As a batch of slabs, because grid_sample gives each member of a batch to one thread.
             slabs = math.gcd(int(self.size[0]), torch.get_num_threads())
             source = box.float()[None].expand(slabs, -1, -1, -1, -1)
             warped = F.grid_sample(source, grid.unflatten(0, (slabs, -1)), mode, align_corners=False)
-            patches[key] = warped.transpose(0, 1).flatten(1, 2).to(box.dtype if key == "label" else torch.float32)
+            patches[key] = warped.transpose(0, 1).flatten(1, 2).to(torch.float32 if key == "image" else box.dtype)
         return patches
 
 
-class RandQuarterTurnd(Randomizable, Transform):
-    """Turns image and label by a multiple of 90 degrees in the plane of `axes`; by 180 if its two sides differ."""
+def turned(batch: torch.Tensor, turns: Sequence[int], dims: list[int]) -> torch.Tensor:
+    """A copy with each member turned by its own number of quarters."""
+    if len(set(turns)) == 1:
+        return batch.rot90(turns[0], dims)
+    result = batch.clone()
+    for count in set(turns) - {0}:
+        members = send(torch.tensor([index for index, own in enumerate(turns) if own == count]), batch.device)
+        result[members] = batch[members].rot90(count, dims)
+    return result
+
+
+class RandQuarterTurnd(Randomizable, Batched):
+    """Turns all on the image's grid by a multiple of 90 degrees in the plane of `axes`; by 180 if its sides differ."""
 
     def __init__(self, prob: float, axes: Sequence[int] = (0, 1)) -> None:
         self.prob = prob
-        self.dims = [axis + 1 for axis in axes]
+        self.axes = axes
 
-    def __call__(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.R.random() >= self.prob:
-            return data
-        is_square = len({data["image"].shape[dim] for dim in self.dims}) == 1
-        turns = int(self.R.randint(1, 4)) if is_square else 2
-        return {**data, **{key: data[key].rot90(turns, self.dims) for key in ("image", "label") if key in data}}
+    def batch(self, batch: Sample, slots: Sequence[Slot]) -> Sample:
+        grid = batch["image"].shape[2:]
+        is_square = len({grid[axis] for axis in self.axes}) == 1
+        turns = [
+            (int(slot.R.randint(1, 4)) if is_square else 2) if slot.R.random() < self.prob else 0 for slot in slots
+        ]
+        if not any(turns):
+            return batch
+        dims = [axis % len(grid) - len(grid) for axis in self.axes]
+        return {**batch, **{key: turned(x, turns, dims) for key, x in on_grid(batch, len(grid)).items()}}

@@ -14,6 +14,7 @@ from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.transforms import grid, resample
+from rankwise.transforms.sample import on_grid
 
 Item = dict[str, Any]
 STORED_POSITIONS = 10_000
@@ -193,20 +194,35 @@ class Resampled(Transform):
 
 
 class Compactd(Transform):
-    """Halves the image's precision where that loses nothing that matters, and samples each class's voxels."""
+    """Halves the image's precision where that loses nothing that matters, and samples each class's voxels.
+
+    A label becomes bytes only if that keeps its values. All on the image's grid become arrays, which the store maps.
+    """
 
     def __init__(self, labels: Labels | None = None) -> None:
         self.classes = labels.class_indices if labels else []
+        self.values = len(labels.values) if labels else 0
 
     def __call__(self, data: Mapping[str, Any]) -> Item:
         image = torch.as_tensor(np.ascontiguousarray(data["image"]), dtype=torch.float32)
-        item = {**data, "image": (image.half() if all(map(_survives_halving, image)) else image).numpy()}
+        item = {**data, **{key: np.ascontiguousarray(array) for key, array in on_grid(data, image.ndim - 1).items()}}
+        item["image"] = (image.half() if all(map(_survives_halving, image)) else image).numpy()
         if "label" in data:
-            item["label"] = label = np.ascontiguousarray(data["label"], np.uint8)
-            boxes = dict(enumerate(ndimage.find_objects(label[0]), start=1))
-            present = ([index for index in members if boxes.get(index)] for members in self.classes)
-            item["foreground"] = [_positions(label[0], members, boxes) for members in present if members]
+            label = item["label"]
+            rounded = label if label.dtype == np.uint8 else np.rint(label).clip(0, 255).astype(np.uint8)
+            item["label"] = rounded if rounded is label or np.array_equal(rounded, label) else label
+            if len(label) == 1 or len(label) == self.values:
+                indices = rounded[0] if len(label) == 1 else label.argmax(0)
+                item["foreground"] = _foreground(indices, self.classes)
+            else:  # a mask for each region
+                item["foreground"] = [voxels for mask in rounded for voxels in _foreground(mask, [[1]])]
         return item
+
+
+def _foreground(indices: np.ndarray, classes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    boxes = dict(enumerate(ndimage.find_objects(indices), start=1))
+    present = ([index for index in members if boxes.get(index)] for members in classes)
+    return [_positions(indices, members, boxes) for members in present if members]
 
 
 def _survives_halving(channel: torch.Tensor) -> bool:
