@@ -8,6 +8,7 @@ import time
 import traceback
 from collections import Counter
 from contextlib import ExitStack
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -101,7 +102,9 @@ class Meter(TorchDispatchMode):
         self.patches.enter_context(patch.object(torch, "meta", SimpleNamespace(Event=Event), create=True))
         self.patches.enter_context(_PythonNumbers(self))
         for name in ("sgd", "adam"):
-            self.patches.enter_context(patch(f"torch.optim.{name}._device_dtype_check_for_fused"))
+            self.patches.enter_context(
+                patch.object(import_module(f"torch.optim.{name}"), "_device_dtype_check_for_fused")
+            )
         return super().__enter__()
 
     def __exit__(self, *error):
