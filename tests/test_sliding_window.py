@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from meta_device import META, Meter
 from rankwise.datalist.labels import Labels
 from rankwise.engine.inferer import SlidingWindow, WindowLogits, windows
 from rankwise.transforms import restore
@@ -123,6 +124,37 @@ def test_a_volume_that_does_not_fit_the_device_is_stitched_on_the_host(rings, mo
     np.testing.assert_array_equal(restored(logits, list(image.shape[1:])), expected)
     assert "stitched on the host" in caplog.text
     assert [held for _, held in rings] == [0, 0, 0]
+
+
+def test_a_batch_that_does_not_fit_is_halved_before_stitching_moves_to_the_host(caplog):
+    image, sizes = torch.randn(1, 20, 20, 20, generator=torch.Generator().manual_seed(0)), []
+
+    def tight(batch):
+        sizes.append(len(batch))
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError
+        return network(batch)
+
+    inferer = SlidingWindow([8, 8, 8], CLASSES, batch_size=8)
+    expected = restored(plain(image, [8, 8, 8], 0.5), [20] * 3)
+    for _ in range(2):
+        np.testing.assert_array_equal(restored(inferer.lazily(image, tight, CPU), [20] * 3), expected)
+    assert sizes == [8, 4, *[2] * 64]
+    assert caplog.messages == ["8 windows at once do not fit on the device. Going on with 2."]
+
+
+def test_no_window_waits_for_the_device():
+    windows_seen, weight = [], torch.ones(CLASSES, 1, 1, 1, 1, device=META)
+
+    def convolve(batch):
+        windows_seen.extend(batch)
+        return F.conv3d(batch, weight)
+
+    logits = SlidingWindow([8, 8, 8], CLASSES, batch_size=2).lazily(torch.ones(1, 40, 12, 12).half(), convolve, META)
+    with Meter() as meter:
+        restored(logits, [50, 10, 17])
+    assert len(windows_seen) == 36
+    assert (meter.blocking_copies.total(), meter.waits.total()) == (0, 1)  # for the finished mask
 
 
 def test_the_largest_component():

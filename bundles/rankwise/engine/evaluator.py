@@ -22,7 +22,6 @@ from rankwise.networks.heads import heads_of
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
-from rankwise.runtime.allocator import tune_process
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.cases import CaseLoader
 from rankwise.sampling.samples import Stages
@@ -51,12 +50,11 @@ class _CaseEvaluator(SupervisedEvaluator):
                 check_patch_size(network, self.loader.plan.patch_size)
                 accelerate(network, self.job.device)
             self.loader.prepare()
-            if self.job.device.type == "cpu":
-                tune_process()
             state.epoch_length = len(self.loader.indices or ())
             self.fire_event(Events.EPOCH_STARTED)
-            world.together(self._run_cases)
-            self.fire_event(Events.EPOCH_COMPLETED)
+            with self.job.computing():
+                world.together(self._run_cases)
+                self.fire_event(Events.EPOCH_COMPLETED)
             self.fire_event(Events.COMPLETED)
 
     def _run_cases(self) -> None:

@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +17,10 @@ import torch
 from monai.inferers import Inferer
 from torch.nn import functional as F
 
+from rankwise.errors import UserError
+from rankwise.networks.heads import heads_of
 from rankwise.runtime import pulse
+from rankwise.runtime.devices import send
 from rankwise.transforms.logits import Logits, Span
 
 logger = logging.getLogger(__name__)
@@ -71,7 +75,8 @@ class WindowLogits(Logits):
     def column(self, y: Span, z: Span) -> Callable[[int, int], torch.Tensor]:
         patch = self.inferer.patch_size
         ring = torch.zeros((self.channels, self.depth, y[1] - y[0], z[1] - z[0]), device=self.stitch_device)
-        image = self.image.to(self.stitch_device)
+        image = send(self.image, self.stitch_device)
+        weights = [{start: send(bell, ring.device) for start, bell in axis.items()} for axis in self.axes]
         ys, zs = ([s for s in self.axes[a] if lo - patch[a] < s < hi] for a, (lo, hi) in ((1, y), (2, z)))
         waiting, touched = list(self.axes[0]), 0
 
@@ -83,16 +88,34 @@ class WindowLogits(Logits):
                 for rows in self._rows(ring, touched, end):
                     rows.zero_()
                 touched, corners = end, list(itertools.product([x], ys, zs))
-                for first in range(0, len(corners), self.inferer.batch_size):
-                    batch = corners[first : first + self.inferer.batch_size]
-                    outputs = self.predictor(torch.stack([self._window(image, corner) for corner in batch]))
-                    for corner, output in zip(batch, outputs, strict=True):
-                        self._add(ring, output, corner, [(0, self.shape[0]), y, z])
+                while corners:
+                    for output in self._predict(image, corners):
+                        self._add(ring, output, corners.pop(0), [(0, self.shape[0]), y, z], weights)
                     pulse.safe_point()
             first_rows, wrapped = self._rows(ring, start, stop)
             return torch.cat([first_rows, wrapped], dim=1) if wrapped.numel() else first_rows
 
         return read
+
+    def _predict(self, image: torch.Tensor, corners: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits of the first few windows: as many as the inferer's batch, or as fit."""
+
+        def attempt() -> torch.Tensor:
+            return self.predictor(torch.stack([self._window(image, corner) for corner in corners[:count]]))
+
+        count = wanted = min(self.inferer.batch_size, len(corners))
+        logits = None
+        while logits is None and count > 1:
+            with suppress(torch.OutOfMemoryError):
+                logits = attempt()
+            count = count // 2 if logits is None else count
+        if count < wanted:
+            logger.warning("%d windows at once do not fit on the device. Going on with %d.", wanted, count)
+            self.inferer.batch_size = count
+        logits = attempt() if logits is None else logits
+        if list(logits.shape) != (expected := [count, self.channels, *self.inferer.patch_size]):
+            raise UserError(f"The network returns the shape {list(logits.shape)}, not {expected}. Check network_def.")
+        return logits
 
     def _rows(self, ring: torch.Tensor, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Views of a run of rows: those up to the ring's end, and those that wrap around."""
@@ -104,14 +127,21 @@ class WindowLogits(Logits):
         sides = list(zip(corner, self.inferer.patch_size, self.shape, strict=True))
         part = image[(slice(None), *(slice(max(start, 0), start + size) for start, size, _ in sides))]
         margins = [m for start, size, end in reversed(sides) for m in (max(-start, 0), max(start + size - end, 0))]
-        return F.pad(part.to(self.device).float(), margins)
+        return F.pad(send(part, self.device).float(), margins)
 
-    def _add(self, ring: torch.Tensor, output: torch.Tensor, corner: Sequence[int], spans: Sequence[Span]) -> None:
+    def _add(
+        self,
+        ring: torch.Tensor,
+        output: torch.Tensor,
+        corner: Sequence[int],
+        spans: Sequence[Span],
+        axes: Sequence[dict[int, torch.Tensor]],
+    ) -> None:
         kept = [
             slice(max(low - start, 0), min(high - start, size))
             for start, size, (low, high) in zip(corner, self.inferer.patch_size, spans, strict=True)
         ]
-        x, y, z = (axis[start][part].to(ring.device) for axis, start, part in zip(self.axes, corner, kept, strict=True))
+        x, y, z = (axis[start][part] for axis, start, part in zip(axes, corner, kept, strict=True))
         weights, output = x[:, None, None] * y[:, None] * z, output[(slice(None), *kept)].to(ring.device)
         row, top, left = (start + part.start - low for start, part, (low, _) in zip(corner, kept, spans, strict=True))
         first_rows, wrapped = self._rows(ring[:, :, top : top + len(y), left : left + len(z)], row, row + len(x))
@@ -125,7 +155,7 @@ class SlidingWindow(Inferer):
 
     Args:
         channels: the network's outputs.
-        batch_size: windows per forward pass.
+        batch_size: windows per forward pass. It halves by itself when the device runs out of memory.
         stitch_memory_gb: the most that the running sums may take. Less means more windows are repeated.
     """
 
@@ -149,9 +179,13 @@ class SlidingWindow(Inferer):
 
     def __call__(self, inputs: torch.Tensor, network: Callable, *args: object, **kwargs: object) -> torch.Tensor:
         """All the logits of a batch at once, as other MONAI inferers give them."""
+
+        def predict(batch: torch.Tensor) -> torch.Tensor:
+            return heads_of(network, network(batch, *args, **kwargs), final_only=True)[0]
+
         results = []
         for image in torch.as_tensor(inputs).as_subclass(torch.Tensor):
-            logits = self.lazily(image, lambda batch: network(batch, *args, **kwargs), image.device)
+            logits = self.lazily(image, predict, image.device)
             (rows, height, width), step = logits.shape, logits.most_rows
             read = logits.column((0, height), (0, width))
             results.append(torch.empty(self.channels, rows, height, width, device=image.device))

@@ -1,6 +1,7 @@
 """Handlers of an evaluator: scoring cases, and writing their predictions."""
 
 import logging
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,6 @@ from rankwise.plan.planner import checkpoints
 from rankwise.runtime import pulse, world
 from rankwise.runtime.spread import Progress
 from rankwise.store import fingerprint
-from rankwise.transforms.preprocess import read_label_indices
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +38,40 @@ class Scorer:
         self.table = table
         self.tolerance_mm = tolerance_mm
         self.rows: list[scores.Row] = []
+        self.scoring: deque[Future] = deque()
 
     def attach(self, evaluator: Evaluator) -> None:
-        evaluator.add_event_handler(Events.EPOCH_STARTED, lambda: self.rows.clear())
+        evaluator.loader.reads_truth = True
+        evaluator.add_event_handler(Events.EPOCH_STARTED, self._begin)
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._score)
         evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
 
+    def _begin(self, evaluator: Evaluator) -> None:
+        self.rows, self.scoring = [], deque()
+        self.pool = ThreadPoolExecutor(evaluator.loader.threads, "scorer")
+
     def _score(self, evaluator: Evaluator) -> None:
+        """Beside a GPU, this goes on while the next cases are predicted."""
         case, labels = evaluator.state.output, evaluator.loader.plan.labels
         assert labels is not None
-        grid, source = Volume(case["pred"][None], np.array(case["geometry"]["affine"])), case["source"]
-        case["truth"] = read_label_indices(source["label"], labels, grid, source["image"])[0]
-        spacing = grid.spacing if self.table else None
-        case["scores"] = scores.score_case(
-            case["name"], labels.to_indices(case["pred"]), case["truth"], labels, spacing, self.tolerance_mm
-        )
-        self.rows += case["scores"]
+        name, prediction, truth = case["name"], case["pred"].copy(order="K"), case["truth"]
+        spacing = Volume(truth[None], np.array(case["geometry"]["affine"])).spacing if self.table else None
+
+        def score() -> list[scores.Row]:
+            return scores.score_case(name, labels.to_indices(prediction), truth, labels, spacing, self.tolerance_mm)
+
+        self.scoring.append(rows := self.pool.submit(score))
+        case["scores"] = rows
+        self._collect(leave=0 if evaluator.job.device.type == "cpu" else evaluator.loader.threads)
+
+    def _collect(self, leave: int) -> None:
+        while len(self.scoring) > leave:
+            self.rows += self.scoring.popleft().result()
+            pulse.beat()
 
     def _gather(self, evaluator: Evaluator) -> None:
+        self._collect(leave=0)
+        self.pool.shutdown()
         state, folder = evaluator.state, evaluator.job.output_dir
         state.rows = sorted((row for part in world.gather(self.rows) for row in part), key=lambda row: row["case"])
         state.summary = scores.summarise(state.rows)

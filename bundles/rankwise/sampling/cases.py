@@ -5,7 +5,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
+
+from monai.transforms import ThreadUnsafe
 
 from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset
 from rankwise.datalist.listing import name_from_files
@@ -14,8 +17,12 @@ from rankwise.errors import user_error_in
 from rankwise.job import Job
 from rankwise.model.preprocessing import Preprocessing
 from rankwise.plan.plan import Plan
-from rankwise.runtime import world
+from rankwise.runtime import resources, world
 from rankwise.runtime.spread import deal
+from rankwise.transforms.preprocess import read_truth
+
+# More threads than this cost memory and keep no GPU busier.
+MOST_THREADS = 8
 
 
 def _files(item: dict[str, Any]) -> list[str]:
@@ -31,7 +38,7 @@ def peak_bytes(plan: Plan) -> int:
 
 
 class CaseLoader:
-    """This rank's share of the cases, each exactly once over all ranks, read one ahead of the network.
+    """This rank's share of the cases, each exactly once over all ranks, read ahead of the network.
 
     Args:
         keep_going: give a case that cannot be read an `error` instead of raising it.
@@ -46,6 +53,18 @@ class CaseLoader:
         self.keep_going = keep_going
         self.skipped: set[str] = set()  # names; must be the same on all ranks
         self.indices: Sequence[int] | None = None
+        self.reads_truth = False  # whether a case also gets `truth`: its label file's indices, on the file's grid
+
+    @cached_property
+    def threads(self) -> int:
+        """How many cases may be read at once, and how many scored. On a CPU the network needs the cores."""
+        if self.job.device.type == "cpu":
+            return 1
+        # The plan knows only the training data. A compressed file has about a byte for each value.
+        largest = max((_size(self.dataset.data[index]) for index in self.indices or ()), default=0)
+        peak = max(peak_bytes(self.plan), largest * PEAK_BYTES_PER_VALUE, 1)
+        room = int(0.4 * resources.available_memory_bytes()) // (world.current().local_size * peak)
+        return max(1, min(self.job.cores, room, MOST_THREADS))
 
     @property
     def names(self) -> list[str]:
@@ -66,20 +85,25 @@ class CaseLoader:
         item = self.dataset.data[index]
         known = {"name": name_of(item), "index": index, "source": item}
         try:
-            return {**self.dataset.mapped(index, whole=True), **known}
+            case = {**self.dataset.mapped(index, whole=True), **known}
         except RuntimeError as error:
             if self.keep_going and (cause := user_error_in(error)):
                 return {**known, "error": str(cause)}
             raise
+        if self.reads_truth and self.plan.labels:
+            case["truth"] = read_truth(case, self.plan.labels)
+        return case
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        with ThreadPoolExecutor(1, "reader") as reader:
+        steps = [getattr(step, "transform", step) for step in self.dataset.transform.transforms]
+        threads = 1 if any(isinstance(step, ThreadUnsafe) for step in steps) else self.threads
+        with ThreadPoolExecutor(threads, "reader") as reader:
             ahead: deque[Future] = deque()
             for index in self.indices or ():
                 ahead.append(reader.submit(self._load, index))
-                if len(ahead) > 1:
+                if len(ahead) > threads:
                     yield ahead.popleft().result()
-            if ahead:
+            while ahead:
                 yield ahead.popleft().result()
 
 

@@ -30,6 +30,13 @@ def read_label_indices(path: str, labels: Labels, image: images.Volume, image_pa
     return labels.to_indices(images.on_grid_of(image, label, (image_path, path)))
 
 
+def read_truth(case: Mapping[str, Any], labels: Labels) -> np.ndarray:
+    """A preprocessed case's label file as (x, y, z) indices, on the grid of its image's file."""
+    geometry, source = case["geometry"], case["source"]
+    stored = images.Volume(np.broadcast_to(0, (1, *geometry["stored_shape"])), np.array(geometry["affine"]))
+    return read_label_indices(source["label"], labels, stored, source["image"])[0]
+
+
 class LoadCased(Transform):
     """Reads a case's files and turns them to `orientation`, without interpolating.
 
