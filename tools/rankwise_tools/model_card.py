@@ -120,8 +120,9 @@ def card(meta: dict[str, Any], models: Sequence[Trained], found: Scores | None) 
     ]
     parts = [f"# {_markdown(meta['name'])}", _markdown(meta["description"]), _markdown(meta.get("intended_use", ""))]
     parts += ["## Data and model", _table(("", ""), [fact for fact in facts if fact[1]])]
-    pins = {"monai": meta["monai_version"], "torch": meta["pytorch_version"], **meta["required_packages_version"]}
-    commands = ["pip install " + " ".join(f"{name}=={version}" for name, version in pins.items())]
+    # The metadata's exact versions would replace the reader's torch and may not suit their Python.
+    packages = [f"monai=={meta['monai_version']}", "'torch>=2.8,!=2.9.*'", *meta["required_packages_version"]]
+    commands = ["pip install " + " ".join(packages)]
     run = "python -m monai.bundle run --config_file"
     if plan.labels:
         dice = {name: f"{value:.4f}" for name, value in (found["dice"] if found else {}).items() if value is not None}
