@@ -10,8 +10,13 @@ ifndef RANKWISE_NNUNET_PYTHON
 export RANKWISE_NNUNET_PYTHON := $(abspath $(NNUNET))/bin/python
 PEERS := $(NNUNET)/.installed
 endif
+OLDEST ?= $(abspath runs/oldest)
+# The Python of the machine that `make wheels` gathers for.
+WHEELS_PYTHON ?= 3.12
+# For `make cuda`, as `python -m benchmarks.cuda --help` lists them.
+ARGS ?=
 
-.PHONY: setup demo test test-slow lint bench cuda has-gpu
+.PHONY: setup demo test test-slow test-oldest lint bench wheels cuda cuda-rehearsal cuda-packages
 
 setup: .venv/.installed
 
@@ -30,6 +35,16 @@ test: setup
 test-slow: setup
 	$(BIN)/python -m pytest -n 2 -m 'slow or real_data'
 
+$(OLDEST)/bin/python:
+	@command -v micromamba >/dev/null || { echo "make test-oldest takes Python 3.10 and torch 2.8.0 from conda-forge" \
+		"with micromamba. Install that, or name an environment that has both: OLDEST=/its/folder" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(OLDEST) --channel conda-forge python=3.10 pytorch-cpu=2.8.0 pip
+
+test-oldest: setup $(OLDEST)/bin/python
+	$(OLDEST)/bin/python -m pip install --quiet . pytest pytest-timeout
+	RANKWISE_OLDEST_ENVIRONMENT=$(OLDEST) $(BIN)/python -m pytest -m slow tests/test_oldest.py
+	$(OLDEST)/bin/python -m pytest $(patsubst %,tests/test_%.py,accelerate boxed fingerprint losses sliding_window swin transforms)
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,16 +52,36 @@ lint: setup
 
 $(NNUNET)/.installed:
 	test -x $(NNUNET)/bin/python || $(PYTHON) -m venv $(NNUNET)
-	sh tools/install_torch.sh $(NNUNET)/bin/python '$(TORCH)' '$(TORCH_INDEX)'
-	$(NNUNET)/bin/python -m pip install --quiet $(if $(TORCH_INDEX),--extra-index-url '$(TORCH_INDEX)') '$(TORCH)' nnunetv2==2.8.1
+	sh tools/install_torch.sh $(NNUNET)/bin/python '$(TORCH)' '$(TORCH_INDEX)' nnunetv2==2.8.1
 	touch $@
 
 bench: setup $(PEERS)
 	$(BIN)/python -m benchmarks $(ROWS)
 
-has-gpu: setup
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make cuda needs a GPU that torch can use.')"
+# All that `make cuda` needs but torch, numpy, scipy, matplotlib, pillow and tensorboard, which are too large to carry.
+DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(WHEELS_PYTHON) \
+	$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_17 2014)
+wheels:
+	rm -rf wheels
+	$(DOWNLOAD) --no-deps 'monai>=1.6.2,<1.7' 'pytorch-ignite>=0.5.5'
+	$(DOWNLOAD) nibabel fire jsonschema einops isal psutil tqdm pytest pytest-timeout tomli exceptiongroup
+	rm wheels/numpy-*
+	du -sh wheels
 
-cuda: has-gpu $(PEERS)
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m benchmarks gpu
+ifeq ($(wildcard wheels/*.whl),)
+cuda-packages: setup
+CUDA_PYTHON := $(BIN)/python
+else
+cuda-packages:
+	@$(PYTHON) -c 'import torch, numpy, scipy, matplotlib, PIL, tensorboard' || { echo "With wheels/, make cuda takes" \
+		"that package from $(PYTHON). Add its wheel, set PYTHON, or remove wheels/ to use .venv." >&2; exit 1; }
+	rm -rf runs/wheels
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-cache-dir --target runs/wheels wheels/*.whl
+CUDA_PYTHON := PYTHONPATH='$(CURDIR)/bundles:$(CURDIR)/tools:$(CURDIR)/runs/wheels'$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+endif
+
+cuda: cuda-packages
+	$(CUDA_PYTHON) -m benchmarks.cuda $(ARGS)
+
+cuda-rehearsal: cuda-packages
+	$(CUDA_PYTHON) -m benchmarks.cuda --rehearse $(ARGS)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -74,3 +75,11 @@ def test_an_installed_copy_has_the_command_the_bundles_and_the_schemas(build, tm
     if build is wheel_from_sdist:  # the demo takes a minute, and both wheels hold the same files
         environments.run(environment, "rankwise", "demo", "--output_dir", "demo", cwd=tmp_path)
         assert len(list(tmp_path.glob("demo/inference/*.nii.gz"))) == 20
+
+
+def test_make_wheels_gathers_every_dependency_that_a_machine_is_not_asked_for():
+    recipe = call("make", "--dry-run", "wheels", cwd=harness.ROOT)
+    missing = {r.name for r in map(Requirement, PROJECT["project"]["dependencies"])} - set(
+        re.findall(r"[\w-]+", recipe)
+    )
+    assert missing == {"torch", "scipy", "matplotlib", "pillow", "tensorboard"}

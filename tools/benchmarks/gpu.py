@@ -1,15 +1,35 @@
-"""DynUNet and Swin UNETR on one GPU, with mixed precision on every side: `python -m benchmarks.gpu`."""
+"""DynUNet's and Swin UNETR's training on one GPU, loader and all, against stock MONAI: `python -m benchmarks.gpu`."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from benchmarks import dynunet_training, swin_step, workspace
+from benchmarks import workspace
+from benchmarks.processes import call
+
+Result = dict[str, Any]
+# Each makes a task, at the published size or, if `small`, at one for the CPU.
+NETWORKS: dict[str, Callable[[bool], workspace.Task]] = {
+    "dynunet": lambda small: {**workspace.organs(), "filters": [4, 8, 8, 8]} if small else workspace.brains(),
+    "swin": workspace.abdomens,
+}
 
 
-def run() -> dict[str, Any]:
+def compare(ours: Result, peers: Result) -> Result:
+    fastest = max(peer["patches_per_second"] for peer in peers.values())
+    return {"rankwise": ours, "peers": peers, "speedup": ours["patches_per_second"] / fastest}
+
+
+def run() -> Result:
     if not workspace.has_cuda():
         raise SystemExit("This benchmark needs a GPU that torch can use.")
-    return {"dynunet": dynunet_training.run(), "swin": swin_step.run()}
+    results = {}
+    for network, make in NETWORKS.items():
+        task = make(False)
+        with workspace.scratch() as scratch:
+            ours = call("ours", "long_run", None, task=task, scratch=scratch)
+        results[network] = compare(ours, call("stock", "best_settings", None, task=task))
+    return results
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The table and plots of `docs/performance.md`, from the results file."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from rankwise.files import write_text
+from rankwise.files import write_json, write_text
 
 RESULTS = "performance/results.json"
 BEGIN, END = "<!-- written by `make bench` -->", "<!-- end of what `make bench` writes -->"
@@ -135,12 +136,22 @@ def _inference(r: Result, _: Result) -> Iterator[Line]:
         yield _against_tuned(ours, f"{tuned / part['cases']:.3g} s", tuned / part["rankwise_seconds"])
 
 
-def _gpu(r: Result, machine: Result) -> Iterator[Line]:
-    share = r["dynunet"]["rankwise"]["data_share"]
-    waiting = Line("share of time waiting for data", f"{share:.1%}", "", share, 0.02, True)
-    for line in (*_dynunet(r["dynunet"], machine), waiting, *_swin(r["swin"], machine)):
-        line.what = f"On a GPU: {line.what}"
-        yield line
+def gpu_lines(network: str, r: Result) -> Iterator[Line]:
+    name, ours = {"dynunet": "DynUNet", "swin": "Swin UNETR"}[network], r["rankwise"]
+    peers = "; ".join(f"{peer} {_rate(result)}" for peer, result in r["peers"].items())
+    yield Line(f"{name} training", _rate(ours), peers, r["speedup"], 1.5)
+    unfed = max(peer["without_loader_patches_per_second"] for peer in r["peers"].values())
+    ratio = ours["patches_per_second"] / unfed
+    yield Line(f"{name}, against MONAI without its loader", _rate(ours), f"{unfed:.3g}/s", ratio, None)
+    share = ours["data_share"]
+    yield Line(f"{name}, share of time waiting for data", f"{share:.1%}", "", share, 0.02, True)
+
+
+def _gpu(r: Result, _: Result) -> Iterator[Line]:
+    for network, comparison in r.items():
+        for line in gpu_lines(network, comparison):
+            line.what = f"On a GPU: {line.what}"
+            yield line
 
 
 TABLE: dict[str, Callable[[Result, Result], Iterator[Line]]] = {
@@ -229,3 +240,11 @@ def write(docs: Path) -> None:
             text.append(f"| {name} | {last['seconds']:.0f} | {last['steps']:,} | {last['dice']:.4f} |")
         text += ["", "![Dice against time](performance/dice.svg)"]
     write_text(page, "\n".join([before + BEGIN, "", *text, "", END + rest.partition(END)[2]]))
+
+
+def record(docs: Path, row: str, result: Any, machine: Result) -> None:
+    result = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}"))
+    recorded = {"date": time.strftime("%Y-%m-%d"), "machine": machine, "result": result}
+    (docs / RESULTS).parent.mkdir(exist_ok=True)
+    write_json(docs / RESULTS, {**read_results(docs), row: recorded})
+    write(docs)

@@ -1,6 +1,7 @@
 """Calling a function in fresh interpreters, each on cores of its own, so that no side inherits another's state."""
 
 import importlib
+import inspect
 import json
 import os
 import subprocess
@@ -19,6 +20,12 @@ def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def command(side: str, function: str, arguments: dict[str, Any], cores: list[int], result: Path) -> list[str]:
+    """It writes to `result` what the function returns, or the last that it has yielded."""
+    request = json.dumps([side, function, arguments, cores, result], default=os.fspath)
+    return [nnunet_python() if side == "nnunet" else sys.executable, "-m", "benchmarks.processes", request]
+
+
 def call(side: str, function: str, /, cores: int | None = 1, **arguments: Any) -> Any:
     """Return what `function` of `benchmarks.sides.<side>` returns. `cores` None leaves the process all of them."""
     return call_many(side, function, 1, cores, **arguments)[0]
@@ -30,22 +37,22 @@ def call_many(
     """The same in several processes at once. With `one_job` they are ranks; otherwise each has a GPU to itself."""
     from rankwise_tools.launch import free_port  # nnU-Net's interpreter imports this module, and has no rankwise
 
-    python = nnunet_python() if side == "nnunet" else sys.executable
     job = {"WORLD_SIZE": copies, "LOCAL_WORLD_SIZE": copies, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     everything, processes = usable_cores(), []
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "ab") as log:
         try:
             for copy in range(copies):
                 own = [everything[(copy * cores + n) % len(everything)] for n in range(cores)] if cores else everything
-                added: dict[str, Any] = {"PYTHONPATH": TOOLS, "OMP_NUM_THREADS": len(set(own))}
+                added: dict[str, Any] = {"OMP_NUM_THREADS": len(set(own))}
+                if side == "nnunet":
+                    added["PYTHONPATH"] = TOOLS
                 if copies > 1 and one_job:
                     added |= {**job, "RANK": copy, "LOCAL_RANK": copy}
                 elif copies > 1 and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")):
                     added["CUDA_VISIBLE_DEVICES"] = "".join(visible.split(",")[copy : copy + 1])
-                request = json.dumps([side, function, arguments, own, f"{folder}/{copy}"], default=os.fspath)
                 environment = os.environ | {name: str(value) for name, value in added.items()}
-                command = [python, "-m", "benchmarks.processes", request]
-                processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+                words = command(side, function, arguments, own, Path(folder, str(copy)))
+                processes.append(subprocess.Popen(words, env=environment, stdout=log, stderr=log))
             codes = _wait(processes)
         finally:
             for process in processes:
@@ -76,7 +83,9 @@ def nnunet_python() -> str:
 def _serve(side: str, function: str, arguments: dict[str, Any], cores: list[int], result: str) -> None:
     os.sched_setaffinity(0, cores)
     value = getattr(importlib.import_module(f"benchmarks.sides.{side}"), function)(**arguments)
-    Path(result).write_text(json.dumps(value))
+    for latest in value if inspect.isgenerator(value) else [value]:
+        Path(f"{result}.partial").write_text(json.dumps(latest, default=os.fspath))
+        os.replace(f"{result}.partial", result)
 
 
 if __name__ == "__main__":

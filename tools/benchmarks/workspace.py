@@ -2,14 +2,18 @@
 
 import json
 import os
+import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import call
+import numpy as np
+
+from benchmarks.processes import call, usable_cores
 from rankwise_tools import phantoms
 
 ROOT = Path(__file__).parent.parent.parent
@@ -99,6 +103,24 @@ def brains() -> Task:
     return {"raw": raw, "channels": 4, "classes": 4, "patch": [128] * 3, "filters": filters, "batch": 2}
 
 
+def abdomens(small: bool) -> Task:
+    """Four CT phantoms with BTCV's spacing and classes, and the published Swin UNETR or a small one."""
+    shape, patch, width = ((40, 72, 40), [32, 64, 32], 12) if small else ((192, 176, 144), [96] * 3, 48)
+
+    def make(path: Path) -> None:
+        cases = {}
+        for index in range(4):
+            image, label = phantoms.organ(index, shape)
+            stripes = (label > 0) * (1 + np.arange(shape[1])[:, None] % 13).astype(np.uint8)
+            files = cases[f"abdomen_{index}"] = [path.with_name(f"{index}_{kind}.nii.gz") for kind in ("ct", "label")]
+            for file, array in zip(files, (image, stripes), strict=True):
+                phantoms.save(file, array, np.diag([1.5, 1.5, 2.0, 1.0]))
+        _write_raw(path, cases, ["CT"], 14)
+
+    raw = kept(f"raw/Dataset00{5 if small else 3}_Abdomens", make)
+    return {"raw": raw, "channels": 1, "classes": 14, "patch": patch, "feature_size": width, "batch": 2}
+
+
 def hippocampus_source() -> Path:
     data = Path(os.environ.get("RANKWISE_TEST_DATA", "."), "Task04_Hippocampus")
     if not data.is_dir():
@@ -121,3 +143,22 @@ def has_cuda() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def machine() -> dict[str, Any]:
+    import torch
+
+    from rankwise.runtime.resources import has_native_bf16
+
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    return {
+        "cpu": names[0].partition(":")[2].strip() if names else platform.machine(),
+        "cores": len(usable_cores()),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "native_bf16": has_native_bf16(torch.device("cpu")),
+        "gpu": torch.cuda.get_device_name() if has_cuda() else None,
+        "gpu_bytes": torch.cuda.get_device_properties(0).total_memory if has_cuda() else 0,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "monai": version("monai"),
+    }

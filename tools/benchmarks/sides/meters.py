@@ -10,6 +10,25 @@ from typing import Any
 import numpy as np
 
 WARM_UP_STEPS = 2
+REHEARSAL = "RANKWISE_CUDA_REHEARSAL"
+
+
+def begin_on_card() -> bool:
+    """Whether this is a rehearsal, which traces what it is told to compile but generates no code for the CPU."""
+    import torch
+
+    if rehearsal := bool(os.environ.get(REHEARSAL)):
+        torch.compiler.set_stance(force_backend="aot_eager")
+    return rehearsal
+
+
+def settled_time() -> float:
+    """The time at which the card has done all that it was given."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def patches_per_second(take: Callable[[], object], patches: int, seconds: float) -> float:

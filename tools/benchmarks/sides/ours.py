@@ -36,6 +36,24 @@ class Stopwatch:
             seen["steps"].append(step)
 
 
+class Lap:
+    """Times the steps after `first` up to `last`, leaving the card to run ahead between them, and ends the run."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self.first, self.last = first, last
+
+    def attach(self, engine: Any) -> None:
+        engine.add_event_handler(Events.ITERATION_STARTED, self._before_iteration)
+
+    def _before_iteration(self, engine: Any) -> None:
+        if engine.state.iteration == self.first:
+            seen["began"] = meters.settled_time()
+        if engine.state.iteration == self.last:
+            seen["ended"] = meters.settled_time()
+        if engine.state.iteration == self.last + 1:  # by which the record of `last` is written
+            engine.terminate()
+
+
 class Probe:
     """Fills the training loader's cache, and hands the loader to a measurement."""
 
@@ -155,6 +173,30 @@ def training(task: Task, scratch: str, steps: int, **options: Any) -> dict[str, 
         "communication_share": sum(min(step.sync_seconds) for step in timed) / seconds,
         "waiting_share": sum(mean(step.sync_seconds) - min(step.sync_seconds) for step in timed) / seconds,
         "precision": seen["engine"].job.precision,
+    }
+
+
+def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
+    """The first steps of a run of the published length, which chooses its own precision, layout and compiling."""
+    options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250}
+    if meters.begin_on_card():
+        steps, options = min(steps, 4), {**options, "compile": True, "num_workers": 1}
+    # The warm-up also uses up the batches that the workers made while the first step compiled.
+    first = 1 + steps // 2
+    overlay: dict[str, Any] = {
+        "+train#handlers": [{"_target_": f"{__name__}.Lap", "first": first, "last": first + steps}]
+    }
+    if "filters" in task:
+        _run("dynunet_ddp", "train", {**overlay, "network_def#filters": task["filters"]}, scratch, **options)
+    else:
+        _run("swin_unetr_btcv", "train", overlay, scratch, feature_size=task["feature_size"], **options)
+    folder, seconds = Path(scratch, f"run-{os.getpid()}"), seen["ended"] - seen["began"]
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    waits = {record["step"]: record["data_s"] for record in records if record["kind"] == "train"}
+    return {
+        "patches_per_second": steps * task["batch"] / seconds,
+        "data_share": sum(waits[first + step + 1] for step in range(steps)) / seconds,
+        "start": json.loads((folder / "run.json").read_text())["starts"][-1],
     }
 
 

@@ -9,6 +9,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from monai.data import (
 )
 from monai.inferers import sliding_window_inference
 from monai.losses import DeepSupervisionLoss, DiceCELoss
-from monai.networks.nets import DynUNet
+from monai.networks.nets import DynUNet, SwinUNETR
 from monai.utils import set_determinism
 
 from benchmarks.sides import meters
@@ -35,6 +36,7 @@ Task = dict[str, Any]
 KEYS = ["image", "label"]
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
+HALF = torch.float16 if CUDA and not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
 
 
 def _brats_items(data: str) -> list[dict[str, Any]]:
@@ -155,21 +157,35 @@ def _augmentation(task: Task, quick: bool) -> list[Any]:
     ]
 
 
-def _batches(task: Task, items: list[dict[str, Any]], quick: bool = False) -> Iterator:
+def _btcv_augmentation(task: Task) -> list[Any]:
+    return [
+        *_augmentation(task, quick=True)[:2],
+        *(T.RandFlipd(KEYS, 0.2, axis) for axis in range(3)),
+        T.RandRotate90d(KEYS, 0.2, spatial_axes=(0, 1 if task["patch"][0] == task["patch"][1] else 2)),
+        T.RandScaleIntensityd("image", 0.1, prob=0.1),
+        T.RandShiftIntensityd("image", 0.1, prob=0.1),
+    ]
+
+
+def _batches(task: Task, items: list[dict[str, Any]], quick: bool = False, repeats: int = 1) -> Iterator:
+    """`repeats` lengthens the epochs of a few cases, since the loader does not read ahead across their ends."""
     cached = [
         *_preprocessing(task, KEYS),
         T.SpatialPadd(KEYS, task["patch"]),
         T.FgBgToIndicesd("label", "_fg", "_bg"),
         T.EnsureTyped(KEYS, device=DEVICE, track_meta=False),
     ]
-    dataset = CacheDataset(items, [*cached, *_augmentation(task, quick)], progress=False, copy_cache=False)
+    augmentation = _augmentation(task, quick) if "filters" in task else _btcv_augmentation(task)
+    dataset: Any = CacheDataset(items, [*cached, *augmentation], progress=False, copy_cache=False)
+    if repeats > 1:
+        dataset = torch.utils.data.ConcatDataset([dataset] * repeats)
     set_track_meta(False)
     return _endless(ThreadDataLoader(dataset, batch_size=task["batch"], shuffle=True, drop_last=True))
 
 
-def _network(task: Task, channels_last: bool) -> torch.nn.Module:
+def _dynunet(task: Task) -> torch.nn.Module:
     stages = len(task["filters"])
-    network = DynUNet(
+    return DynUNet(
         *(3, task["channels"], task["classes"], [3] * stages, [1] + [2] * (stages - 1), [2] * (stages - 1)),
         filters=task["filters"],
         trans_bias=True,
@@ -177,31 +193,43 @@ def _network(task: Task, channels_last: bool) -> torch.nn.Module:
         deep_supr_num=stages - 3,
         deep_supr_output="list",
     )
+
+
+def _network(task: Task, channels_last: bool) -> torch.nn.Module:
+    if "filters" in task:
+        network = _dynunet(task)
+    else:
+        network = SwinUNETR(task["channels"], task["classes"], feature_size=task["feature_size"])
     torch.backends.cudnn.benchmark = True
     layout = torch.channels_last_3d if channels_last else torch.contiguous_format
     return network.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
 
 
-def _stepper(network: Any, optimizer: torch.optim.Optimizer, amp: bool = CUDA) -> Callable[[dict[str, Any]], float]:
-    loss_function = DeepSupervisionLoss(DiceCELoss(include_background=False, to_onehot_y=True, softmax=True))
-    scaler = torch.amp.GradScaler(DEVICE.type, enabled=CUDA)
+def _stepper(network: Any, optimizer: torch.optim.Optimizer, amp: bool = CUDA, swin: bool = False) -> Callable:
+    dice_ce = DiceCELoss(include_background=swin, to_onehot_y=True, softmax=True)
+    loss_function = dice_ce if swin else DeepSupervisionLoss(dice_ce)
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=amp and torch.float16 == HALF)
 
-    def step(batch: dict[str, Any]) -> float:
+    def step(batch: dict[str, Any]) -> torch.Tensor:
         optimizer.zero_grad()
-        with torch.autocast(DEVICE.type, enabled=amp):
+        with torch.autocast(DEVICE.type, HALF, enabled=amp):
             loss = loss_function(network(batch["image"]), batch["label"])
         scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 12)
+        if not swin:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 12)
         scaler.step(optimizer)
         scaler.update()
-        return float(loss.detach())
+        return loss.detach()
 
     return step
 
 
 def _sgd(network: torch.nn.Module, rate: float) -> torch.optim.Optimizer:
-    return torch.optim.SGD(network.parameters(), rate, momentum=0.99, nesterov=True, weight_decay=3e-5)
+    fused = CUDA and torch.bfloat16 == HALF  # fused SGD leaves its momentum unset if the scaler skips the first step
+    return torch.optim.SGD(
+        network.parameters(), rate, momentum=0.99, nesterov=True, weight_decay=3e-5, fused=fused or None
+    )
 
 
 def training(
@@ -214,9 +242,47 @@ def training(
     network, batches = _network(task, channels_last), _batches(task, list(_items(task).values()))
     step, ends = _stepper(torch.compile(network) if compiled else network, _sgd(network, 0.01), amp), []
     for _ in range(meters.WARM_UP_STEPS + steps):
-        step(next(batches))
+        float(step(next(batches)))
         ends.append(time.perf_counter())
     return meters.training_result(ends, task["batch"])
+
+
+def _on_card(task: Task, channels_last: bool, compiled: bool) -> Callable:
+    network, swin = _network(task, channels_last), "filters" not in task
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True) if swin else _sgd(network, 0.01)
+    return _stepper(torch.compile(network) if compiled else network, optimizer, amp=True, swin=swin)
+
+
+def compile_ahead(task: Task, channels_last: bool) -> float:
+    """Fills the compiler's cache on disk."""
+    meters.begin_on_card()
+    batch = next(_batches(task, list(_items(task).values())[: task["batch"]]))
+    return float(_on_card(task, channels_last, compiled=True)(batch))
+
+
+def best_settings(task: Task) -> Iterator[dict[str, Any]]:
+    """Both layouts, and then the faster one compiled. No step waits for its loss. Yields all results so far."""
+    steps = 4 if meters.begin_on_card() else 32
+    set_determinism(0)
+    torch.backends.cudnn.deterministic = False
+    batches, results = _batches(task, list(_items(task).values()), repeats=100), {}
+
+    def measure(channels_last: bool, compiled: bool) -> dict[str, float]:
+        step, batch, rates = _on_card(task, channels_last, compiled), next(batches), {}
+        for _ in range(meters.WARM_UP_STEPS):
+            step(batch)
+        for prefix, source in (("", islice(batches, steps)), ("without_loader_", [batch] * (steps // 4))):
+            began = meters.settled_time()
+            done = len([step(one) for one in source])
+            rates[f"{prefix}patches_per_second"] = done * task["batch"] / (meters.settled_time() - began)
+        return rates
+
+    layouts = {"MONAI": False, "MONAI, channels-last": True}
+    for name, channels_last in layouts.items():
+        results[name] = measure(channels_last, compiled=False)
+        yield results
+    faster = max(layouts, key=lambda name: results[name]["without_loader_patches_per_second"])
+    yield results | {f"{faster}, compiled": measure(layouts[faster], compiled=True)}
 
 
 def _predict(network: torch.nn.Module, image: torch.Tensor, task: Task) -> torch.Tensor:
