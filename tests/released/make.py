@@ -1,0 +1,196 @@
+"""Make this folder's files: `python tests/released/make.py CHECKOUT`, where CHECKOUT is a clone at commit 37923a1.
+
+| file | content |
+| --- | --- |
+| `bundles/` | a user's copy of the configs |
+| `api.json` | the public names, with the signatures of those in `rankwise.__all__` |
+| `recorded.json` | the losses, scores and plans that the commands in `runs.py` gave |
+| `data.tar.xz` | phantoms, kept because a run knows its data by content |
+| `finished.tar.xz`, `packed.zip` | a finished run with its predictions, and its packed bundle |
+| the other archives | stopped runs |
+
+Swin UNETR's weights are too large to keep. Each of their tensors is replaced by a repetition of its first few values,
+which compresses to almost nothing, and the released code then continues and predicts from that.
+"""
+
+import importlib
+import inspect
+import json
+import os
+import pkgutil
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+COMMIT = "37923a1"
+PERIOD = 13
+
+
+def describe_api():
+    import rankwise
+
+    modules = {}
+    for package in map(importlib.import_module, ("rankwise", "rankwise_tools")):
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if not found.name.endswith("__main__"):
+                members = vars(importlib.import_module(found.name)).items()
+                modules[found.name] = [
+                    name
+                    for name, value in members
+                    if not name.startswith("_") and callable(value) and getattr(value, "__module__", "") == found.name
+                ]
+    exports = {}
+    for name in rankwise.__all__:
+        value = getattr(rankwise, name)
+        has_signature = callable(value) and name != "UserError"
+        parameters = inspect.signature(value).parameters.values() if has_signature else ()
+        exports[name] = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
+    return {"exports": exports, "modules": modules}
+
+
+def write(name, sections):
+    """One entry to a line."""
+    lines = {
+        key: [f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()] for key, entries in sections.items()
+    }
+    parts = [f' "{key}": {{\n' + ",\n".join(entries) + "\n }" for key, entries in lines.items()]
+    (HERE / name).write_text("{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def make_compressible(run):
+    import torch
+
+    def repeat(value):
+        if isinstance(value, dict):
+            for inner in value.values():
+                repeat(inner)
+        elif isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > PERIOD:
+            flat = value.view(-1)
+            flat.copy_(flat[torch.arange(len(flat)) % PERIOD])
+
+    (run / "models/model_final.pt").unlink()
+    for path in run.rglob("*.pt"):
+        content = torch.load(path, weights_only=True)
+        repeat(content)
+        torch.save(content, path)
+
+
+def trim(run):
+    for path in [*sorted(run.glob("checkpoints/*.pt"))[:-1], *run.rglob("*.log"), *run.rglob("report.html")]:
+        path.unlink()
+
+
+def archive(folder):
+    from released.runs import PLACE
+
+    trim(folder)
+    for path in folder.rglob("*.json"):
+        if path.name == "run.json":
+            path.write_text(json.dumps({**json.loads(path.read_text()), "python_path": [f"{PLACE}/python"]}))
+        path.write_text(path.read_text().replace(str(folder.parent), PLACE))
+    with tarfile.open(HERE / f"{folder.name}.tar.xz", "w:xz", format=tarfile.GNU_FORMAT) as tar:
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            content = path.read_bytes()
+            assert not any(str(own).encode() in content for own in (folder.parent, HERE.parent, sys.prefix)), path
+            entry = tarfile.TarInfo(str(path.relative_to(folder.parent)))
+            entry.size = len(content)
+            with open(path, "rb") as file:
+                tar.addfile(entry, file)
+
+
+def make(checkout, root):
+    import harness
+    from rankwise_tools import phantoms
+    from released import runs
+
+    def run(name, output, task="train", **changes):
+        print(task, name, flush=True)
+        return runs.start(name, root, root / output, task, old_configs=True, **changes).succeed().folder
+
+    def use(name):
+        """Evaluate and predict with a run's model. The predictions stay in its folder."""
+        model = root / name / "models/model.pt"
+        recorded["tables"][name] = runs.table(run(name, f"evaluated/{name}", "evaluate", checkpoint=model))
+        run(name, f"{name}/predictions", "inference", checkpoint=model)
+
+    shutil.rmtree(HERE / "bundles", ignore_errors=True)
+    for configs in checkout.glob("bundles/*/configs"):
+        shutil.copytree(configs, HERE / configs.relative_to(checkout), copy_function=shutil.copyfile)
+        shutil.copytree(configs.parent, root / "bundles" / configs.parent.name)
+    write("api.json", describe_api())
+    phantoms.write_decathlon(root / "data/mr", 5, (14, 26, 14), vary=2)
+    phantoms.write_decathlon(root / "data/ct", 5, (20, 24, 20), vary=2, modality="CT")
+    phantoms.write_brats(root / "data/brains", 5, "brats2021", (24, 30, 16))
+    archive(root / "data")
+
+    recorded = {"fresh": {}, "continued": {}, "plans": {}, "tables": {}}
+    for name in [*runs.STOPS, "brats_quick", "btcv_quick", "pretrain_quick", "finished"]:
+        folder = run(name, name if name == "finished" else f"straight/{name}")
+        recorded["fresh"] |= {} if name == "finished" else {name: runs.outcome(folder)}
+        recorded["plans"][name] = json.loads((folder / "models/plan.json").read_text())
+    for name, step in runs.STOPS.items():
+        (root / "struck").unlink(missing_ok=True)
+        job = runs.start(name, root, root / name, old_configs=True, overlay=harness.mishap("SIGTERM", step, root))
+        assert job.wait().codes == [75], job.output
+        trim(job.folder)
+        if not name.startswith("dynunet"):
+            make_compressible(job.folder)
+        recorded["continued"][name] = runs.outcome(run(name, shutil.copytree(job.folder, root / "continued" / name)))
+        assert not name.startswith("dynunet") or recorded["continued"][name] == recorded["fresh"][name]
+        if name in ("brats", "btcv"):
+            use(name)
+        archive(job.folder)
+
+    model = root / "finished/models/model.pt"
+    use("finished")
+    recorded["fresh"]["fine_tuned"] = runs.outcome(run("fine_tuned", "fine_tuned", pretrained=model))
+    for name, overrides in runs.OVERRIDES.items():
+        recorded["fresh"][name] = runs.outcome(run("overridden", name, overlay=overrides))
+    scored = run("finished", "scored", "evaluate", checkpoint=model, overlay=runs.EVALUATION_OVERRIDES)
+    recorded["tables"]["overridden"] = runs.table(scored)
+    run("finished", "finished/overridden", "inference", checkpoint=model, overlay=runs.INFERENCE_OVERRIDES)
+    harness.command("pack", root / "finished", "--output", root / "packed.zip").succeed()
+    shutil.copyfile(root / "packed.zip", HERE / "packed.zip")
+    archive(root / "finished")
+    write("recorded.json", recorded)
+    check_that_each_override_counts(run, recorded, model)
+
+
+def check_that_each_override_counts(run, recorded, model):
+    """The tests give many overrides to one run, so each must move its outcome by more than their tolerance."""
+    import pytest
+
+    from released import runs
+
+    def each_left_out(overrides, name, task, **flags):
+        for id in overrides:
+            others = {key: value for key, value in overrides.items() if key != id}
+            yield id, run(name, f"without/{task}_{id.replace('#', '_')}", task, overlay=others, **flags)
+
+    idle = []
+    for name, overrides in runs.OVERRIDES.items():
+        for id, folder in each_left_out(overrides, "overridden", "train"):
+            idle += [] if runs.differences(runs.outcome(folder), recorded["fresh"][name]) else [id]
+    for id, folder in each_left_out(runs.EVALUATION_OVERRIDES, "finished", "evaluate", checkpoint=model):
+        same = runs.table(folder) == pytest.approx(recorded["tables"]["overridden"], **runs.TABLE_TOLERANCE)
+        idle += [id] if same else []
+    masks = runs.masks(model.parents[1] / "overridden")
+    for id, folder in each_left_out(runs.INFERENCE_OVERRIDES, "finished", "inference", checkpoint=model):
+        idle += [id] if runs.share_that_differs(runs.masks(folder), masks) <= runs.MASK_TOLERANCE else []
+    assert not idle, f"These overrides change too little: {idle}"
+
+
+if __name__ == "__main__":
+    checkout = Path(sys.argv[1]).absolute()
+    head = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True)
+    if not head.startswith(COMMIT):
+        sys.exit(f"{checkout} is not at commit {COMMIT}.")
+    sys.path[:1] = [*(str(checkout / name) for name in ("bundles", "tools", "tests")), str(HERE.parent)]
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(PYTHONPATH=os.pathsep.join(sys.path[:4]), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+        os.environ.update(RANKWISE_CACHE=f"{scratch}/cache", RANKWISE_TEST_LOGS=scratch)
+        make(checkout, Path(scratch))
