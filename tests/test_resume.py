@@ -129,12 +129,12 @@ def test_checkpoint_files(tmp_path, caplog):
     for step in range(5):
         checkpoints.save(tmp_path, {"step": step})
     assert [torch.load(path, weights_only=True) for path in checkpoints.newest_first(tmp_path)] == [
-        {"format_version": 1, "step": step} for step in (4, 3, 2)
+        {"format_version": 2, "step": step} for step in (4, 3, 2)
     ]
     (tmp_path / "step_000000004.pt").write_bytes(b"")
     with caplog.at_level(logging.WARNING):
         assert checkpoints.parse(checkpoints.newest_sound(tmp_path))["step"] == 3
-    torch.save({"format_version": 2}, tmp_path / "step_000000009.pt")
+    torch.save({"format_version": 3}, tmp_path / "step_000000009.pt")
     with pytest.raises(UserError, match="newer rankwise"):
         checkpoints.newest_sound(tmp_path)
     for path in checkpoints.newest_first(tmp_path):

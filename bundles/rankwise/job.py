@@ -24,6 +24,7 @@ from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
 from rankwise.runtime.seeds import set_seeds
 from rankwise.runtime.watchdog import Watchdog
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,13 @@ class Job:
             finally:
                 self.watchdog.close(restore_signals=False)
 
+    def divide_cores(self, trains: bool) -> None:
+        """Give the cores of ranks that sit training out to the others, for the steps. All ranks must call this."""
+        cores = resources.share(competes=trains).cores
+        self.threads, self.workers = resources.divide_cores(cores, self.device, self.options.num_workers)
+        if trains and cores > self.cores:
+            logger.info("The ranks that train take over the others' cores, and have %d each.", cores)
+
     @contextmanager
     def computing(self, threads: int | None = None) -> Iterator[None]:
         """For a stretch of heavy work, on `threads` of torch's. Left out, on all of the rank's cores."""
@@ -131,8 +139,9 @@ class Job:
         torch.set_num_threads(self.threads)
         self.precision = resources.choose_precision(options.precision, self.device)
         logger.info(
-            "Ranks: %d. Devices: %s. Precision: %s. Per rank: %d threads, %d loader workers.",
-            *(me.size, ", ".join(world.gather(str(self.device))), self.precision, self.threads, self.workers),
+            "Ranks: %d. Devices: %s. Precision: %s. Per rank: %s, %s.",
+            *(me.size, ", ".join(world.gather(str(self.device))), self.precision),
+            *(counted(self.threads, "thread"), counted(self.workers, "loader worker")),
         )
         if self.precision == "bf16" and not resources.has_native_bf16(self.device):
             logger.warning("This device only emulates bf16, which is slower than fp32. Use --precision auto.")

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import default_collate
 
 from rankwise.engine.objective import Objective, Statistics
+from rankwise.engine.tuning import Trial, Tuning, lay_out
 from rankwise.runtime import pulse, world
 from rankwise.runtime.clock import Mark
 from rankwise.runtime.devices import autocast
@@ -20,41 +21,66 @@ from rankwise.sampling.samples import Sample
 
 
 class Gradient:
-    """Made on the ranks that train. `group` is their process group, or None for a single one."""
+    """Made on the ranks that train. `syncs` are the stretches of the last step that collectives took."""
 
     def __init__(
         self,
         network: nn.Module,
         objective: Objective,
         inferer: Inferer,
-        scaler: torch.amp.GradScaler,
-        *,
         device: torch.device,
-        precision: str,
         slots: range,
         global_batch_size: int,
         micro_batch_size: int,
-        group: Any,
-        ddp: dict[str, Any],
-        compile: bool,
     ) -> None:
-        self.network, self.objective, self.inferer, self.scaler = network, objective, inferer, scaler
-        self.device, self.precision, self.group = device, precision, group
+        self.network, self.objective, self.inferer, self.device = network, objective, inferer, device
         self.slots, self.global_batch_size, self.micro_batch_size = slots, global_batch_size, micro_batch_size
         self.ranks = min(slots.step, global_batch_size)
         self.syncs: list[tuple[Mark, Mark]] = []
-        self.model: Any = network
+        self.has_compiled = False
+
+    def _adopt(self, tuning: Tuning) -> None:
+        self.precision = tuning.precision
+        lay_out(self.network, tuning.channels_last)
+
+    def trial(self, samples: Sequence[Sample]) -> Trial:
+        """Passes over one micro-batch that leave no trace in the network."""
+        buffers = self._copy_buffers()
+
+        def prepare(tuning: Tuning) -> Callable[[], None]:
+            self._adopt(tuning)
+            self.has_compiled |= tuning.compile
+            model: Any = torch.compile(self.network) if tuning.compile else self.network
+
+            def one_pass() -> None:
+                try:
+                    self.objective.reduce(self._forward(model, samples[: self.micro_batch_size], 0)).backward()
+                finally:
+                    self.network.zero_grad()
+                    self._restore_buffers(buffers)
+
+            return one_pass
+
+        return prepare
+
+    def set_up(self, tuning: Tuning, scaler: torch.amp.GradScaler, group: Any, ddp: dict[str, Any]) -> None:
+        """`group` is the process group of the ranks that train, or None for a single one."""
+        self._adopt(tuning)
+        self.scaler, self.group = scaler, group
+        self.model: Any = self.network
         self.no_sync: Callable[[], AbstractContextManager] = nullcontext
         if group is not None:
-            ids = [device.index] if device.type == "cuda" else None
+            ids = [self.device.index] if self.device.type == "cuda" else None
             ddp = {"gradient_as_bucket_view": True, **ddp}
             # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
             sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
-            self.model = DistributedDataParallel(network, ids, process_group=group, **ddp)
+            self.model = DistributedDataParallel(self.network, ids, process_group=group, **ddp)
             self.model.broadcast_buffers = sync_buffers
             self.model.register_comm_hook(group, self._reduce_bucket)
             self.no_sync = self.model.no_sync
-        if compile:
+            if self.has_compiled:
+                torch.compiler.reset()  # the trial's graph is in one piece, so no bucket could leave before its end
+        if tuning.compile:
             self.model = torch.compile(self.model)
         # DDP lays its buckets out anew after its first pass, which changes the order in which three or more ranks'
         # gradients are added. A resumed run must not round differently, so the first pass is only a rehearsal.
@@ -64,10 +90,6 @@ class Gradient:
         if bucket.is_last():
             self.last_bucket_ready = Mark(self.device)
         return allreduce_hook(group, bucket)
-
-    def sync_seconds(self) -> float:
-        """How long the last step's collectives kept this rank from computing."""
-        return sum(start.seconds_until(end) for start, end in self.syncs)
 
     def __call__(self, samples: Sequence[Sample], seed: int) -> Tensor:
         """Leave the gradient in the parameters, and return this rank's share of the loss."""
@@ -88,7 +110,7 @@ class Gradient:
             with self.no_sync() if index < len(parts) - 1 else nullcontext():
                 statistics = self._forward(self.model, part, part_seed)
                 if self.objective.spans_batch:
-                    rows = list(self.slots[index * size : index * size + len(part)])
+                    rows = self.slots[index * size : index * size + len(part)]
                     loss = self.objective.reduce(_with_rows(others or self._gather([statistics]), rows, statistics))
                     total = loss.detach() / self.ranks
                 else:
@@ -121,7 +143,7 @@ class Gradient:
         flat = [tensor for head in own for tensor in head]
         rows = torch.cat([tensor.reshape(len(tensor), -1).float() for tensor in flat], dim=1)
         table = rows.new_zeros((self.global_batch_size, rows.shape[1]))
-        table[list(self.slots)] = rows
+        table[self.slots.start :: self.slots.step] = rows
         start = Mark(self.device)
         world.sum_over(self.group, table)
         self.syncs.append((start, Mark(self.device)))
@@ -136,9 +158,9 @@ class Gradient:
             buffer.copy_(copy)
 
 
-def _with_rows(table: Statistics, rows: list[int], own: Statistics) -> Statistics:
+def _with_rows(table: Statistics, rows: range, own: Statistics) -> Statistics:
     """The global batch, in which only this pass's rows carry gradients. Over all passes they add up to the whole."""
-    index = torch.tensor(rows, device=table[0][0].device)
+    index = torch.arange(rows.start, rows.stop, rows.step, device=table[0][0].device)
     return [
         tuple(everyone.index_copy(0, index, mine) for everyone, mine in zip(*heads, strict=True))
         for heads in zip(table, own, strict=True)

@@ -21,7 +21,7 @@ FOREIGN_DEVICE_BYTES = 3 * 2**30
 
 
 def _steps_left(trainer: Trainer) -> int:
-    return int(trainer.state.max_epochs * trainer.state.epoch_length - trainer.state.iteration)
+    return int(trainer.state.max_epochs * trainer.state.epoch_length - trainer.job.step)
 
 
 class Diagnosis:
@@ -36,7 +36,7 @@ class Diagnosis:
     def attach(self, trainer: Trainer) -> None:
         trainer.add_event_handler(TrainingEvents.READY, self._begin)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._open_stretch)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._report(trainer, aloud=False))
         trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self._report(trainer, aloud=True))
 
@@ -48,7 +48,7 @@ class Diagnosis:
         self.stretch: tuple[dict[str, float], cores.Threads] | None = None
 
     def _open_stretch(self, trainer: Trainer) -> None:
-        if trainer.state.iteration < trainer.state.epoch * trainer.state.epoch_length:
+        if trainer.job.step < trainer.state.epoch * trainer.state.epoch_length:
             self.stretch = trainer.job.clock.read(), cores.read_threads()
 
     def _close_stretch(self, trainer: Trainer) -> None:
@@ -62,7 +62,7 @@ class Diagnosis:
         self.steps += 1
         if self.steps == WARM_UP_STEPS and _steps_left(trainer) >= WARM_UP_STEPS:
             self.in_steps, self.stretch = dict.fromkeys(self.in_steps, 0.0), None
-        if trainer.state.iteration % trainer.state.epoch_length == 0:
+        if trainer.state.last_step.number % trainer.state.epoch_length == 0:
             self._close_stretch(trainer)
         if self.steps == self.early_steps and _steps_left(trainer):
             self._report(trainer, aloud=True)
@@ -71,7 +71,7 @@ class Diagnosis:
 
     def _report(self, trainer: Trainer, aloud: bool) -> None:
         self._close_stretch(trainer)
-        job, loader = trainer.job, trainer.loader
+        job, batch = trainer.job, trainer.plan.global_batch_size
         seconds = {part: total - self.at_start.get(part, 0.0) for part, total in job.clock.read().items()}
         seconds["start_up"] = self.start_up_seconds
         mine = {
@@ -86,12 +86,12 @@ class Diagnosis:
         if not (world.current().is_leader and self.steps):
             return
         circumstances = Circumstances(
-            [len(slots_of(rank, len(ranks), loader.global_batch_size)) for rank in range(loader.training_ranks)],
+            [len(slots_of(rank, len(ranks), batch)) for rank in range(len(ranks[:batch]))],
             job.workers,
-            cache_exceeds_memory=loader.dataset.stored_bytes > resources.available_memory_bytes(),
+            cache_exceeds_memory=trainer.state.cache_bytes > resources.available_memory_bytes(),
             device_is_shared=any(rank["device_is_shared"] for rank in ranks),
         )
-        bound, sentence = diagnose([rank["steady_seconds"] for rank in ranks[: loader.training_ranks]], circumstances)
+        bound, sentence = diagnose([rank["steady_seconds"] for rank in ranks[:batch]], circumstances)
         if aloud:
             logger.info("%s", sentence)
         report = {"bound": bound, "summary": sentence, "steps": self.steps, "wall_seconds": mine["wall_seconds"]}
@@ -115,19 +115,19 @@ class Profiler:
     def attach(self, trainer: Trainer) -> None:
         if trainer.job.options.profile_steps:
             trainer.add_event_handler(TrainingEvents.READY, self._begin)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
             trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, self._finish)
 
     def _begin(self, trainer: Trainer) -> None:
         steps = min(trainer.job.options.profile_steps, _steps_left(trainer))
-        self.first = trainer.state.iteration + min(WARM_UP_STEPS, _steps_left(trainer) - steps)
+        self.first = trainer.job.step + min(WARM_UP_STEPS, _steps_left(trainer) - steps)
         self.last = self.first + steps
         self._after_step(trainer)
 
     def _after_step(self, trainer: Trainer) -> None:
-        if trainer.state.iteration == self.last:
+        if trainer.job.step == self.last:
             self._finish(trainer)
-        elif trainer.state.iteration == self.first:
+        elif trainer.job.step == self.first:
             self.profiler = torch.profiler.profile()
             self.profiler.start()
 

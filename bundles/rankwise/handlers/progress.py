@@ -1,6 +1,7 @@
 """Handlers that keep the record of a run. Rank 0 writes it."""
 
 import logging
+import math
 import sys
 import time
 from contextlib import suppress
@@ -17,22 +18,24 @@ from rankwise.errors import UserError
 from rankwise.files import read_json, write_json
 from rankwise.outputs.metrics import MetricsLog, Record, read_records
 from rankwise.runtime import world
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
 
 def step_record(trainer: Trainer) -> Record:
     """The step that has just ended. Its times are means over the ranks that train."""
-    state, step = trainer.state, trainer.state.last_step
+    step = trainer.state.last_step
     times = {"data_s": step.data_seconds, "compute_s": step.compute_seconds, "sync_s": step.sync_seconds}
     return {
         "kind": "train",
-        "step": state.iteration,
-        "epoch": state.epoch,
-        "loss": step.loss,
-        "lr": float(trainer.optimizer.param_groups[0]["lr"]),
-        "samples_per_second": round(trainer.loader.global_batch_size / step.seconds, 4),
+        "step": step.number,
+        "epoch": step.epoch,
+        "loss": step.loss if math.isfinite(step.loss) else None,
+        "lr": step.learning_rate,
+        "samples_per_second": round(trainer.plan.global_batch_size / step.seconds, 4),
         **{name: round(sum(seconds) / len(seconds), 6) for name, seconds in times.items()},
+        **({} if step.is_finite else {"skipped": True}),
     }
 
 
@@ -51,7 +54,7 @@ class MetricsWriter:
     def attach(self, trainer: Trainer) -> None:
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: self.log.add(step_record(trainer)))
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, lambda: self.log.add(step_record(trainer)))
             trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
             trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self.log.close())
 
@@ -65,6 +68,7 @@ class MetricsWriter:
             starts = read_json(job.output_dir / "run.json")["starts"] if state.is_resumed else []
         start = {"time": time.strftime("%Y-%m-%d %H:%M:%S"), "step": state.iteration, "ranks": world.current().size}
         start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
+        start |= state.tuning["chosen"]
         run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
         write_json(job.output_dir / "run.json", {**run, **self.provenance})
 
@@ -82,7 +86,7 @@ class ProgressLogger:
     def attach(self, trainer: Trainer) -> None:
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
             trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self.bar.close())
             trainer.add_event_handler(
                 Events.COMPLETED, lambda: logger.info("Models are in %s.", trainer.job.models_dir)
@@ -97,18 +101,18 @@ class ProgressLogger:
         self.bar = tqdm(total=self.total, initial=self.first, disable=not sys.stderr.isatty(), bar_format=layout)
 
     def _after_step(self, trainer: Trainer) -> None:
-        state, now = trainer.state, time.monotonic()
-        self.steps.append(state.last_step)
-        line_is_due = now - self.shown >= self.line_seconds or state.iteration in (self.first + 1, self.total)
+        state, now, step = trainer.state, time.monotonic(), trainer.state.last_step
+        self.steps.append(step)
+        line_is_due = now - self.shown >= self.line_seconds or step.number in (self.first + 1, self.total)
         if self.bar.disable and not line_is_due:
             return
-        loss = sum(step.loss for step in self.steps) / len(self.steps)
-        speed = len(self.steps) * trainer.loader.global_batch_size / sum(step.seconds for step in self.steps)
-        left = timedelta(
-            seconds=round((now - self.began) / (state.iteration - self.first) * (self.total - state.iteration))
-        )
-        text = f"Epoch {state.epoch}/{state.max_epochs}, step {state.iteration}/{self.total}: loss {loss:.4f}, "
-        text += f"{speed:.4g} samples/s, {left} left"
+        losses = [step.loss for step in self.steps if math.isfinite(step.loss)] or [math.nan]
+        speed = len(self.steps) * trainer.plan.global_batch_size / sum(step.seconds for step in self.steps)
+        left = timedelta(seconds=round((now - self.began) / (step.number - self.first) * (self.total - step.number)))
+        text = f"Epoch {step.epoch}/{state.max_epochs}, step {step.number}/{self.total}: "
+        text += f"loss {sum(losses) / len(losses):.4f}, {speed:.4g} samples/s, {left} left"
+        if state.skipped_steps:
+            text += f"; {counted(state.skipped_steps, 'step')} skipped as not finite"
         self.bar.set_description_str(text, refresh=False)
         self.bar.update()
         if line_is_due:

@@ -50,7 +50,7 @@ class Reporter:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._begin)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
             trainer.add_event_handler(Events.COMPLETED, lambda: self._refresh(trainer, state="finished"))
 
     @contextmanager

@@ -81,9 +81,8 @@ class Stopper:
     """Stops all ranks after the same step, once any of them has had a signal or `max_minutes` are over."""
 
     def attach(self, trainer: Trainer) -> None:
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._agree)
+        trainer.pause_when(lambda: pulse.stop_reason, self._stop)
 
-    def _agree(self, trainer: Trainer) -> None:
-        with trainer.job.clock.measure("waiting"):
-            if world.gather_numbers([pulse.stop_reason is not None]).any():
-                raise Stopped(next(filter(None, world.gather(pulse.stop_reason))))
+    @staticmethod
+    def _stop() -> None:
+        raise Stopped(next(filter(None, world.gather(pulse.stop_reason))))

@@ -44,7 +44,7 @@ class Tracker:
     def attach(self, trainer: Trainer) -> None:
         if self.uri and world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: self._add(step_record(trainer)))
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, lambda: self._add(step_record(trainer)))
             trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._add(validation_record(trainer)))
             trainer.add_event_handler(Events.COMPLETED, lambda: self._close("FINISHED"))
             trainer.add_event_handler(Events.INTERRUPT, lambda: self._close("KILLED"))

@@ -15,7 +15,7 @@ from rankwise.files import atomic
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 3
 
 
@@ -35,7 +35,10 @@ def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
 
 
 def snapshot_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
-    weights = snapshot(network.state_dict())
+    return refuse_unless_finite(snapshot(network.state_dict()))
+
+
+def refuse_unless_finite(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in weights.items():
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.isfinite().all():
             raise UserError(f"The weight {name} is not finite, so nothing was saved. Lower learning_rate.")
@@ -62,7 +65,11 @@ def save(folder: Path, state: dict[str, Any]) -> None:
 
 
 def parse(payload: bytes) -> dict[str, Any]:
-    return dict(torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True))
+    """A checkpoint of any released version, with all of today's keys."""
+    saved = dict(torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True))
+    if saved["format_version"] == 1:
+        saved |= {"tuning": {}, "skipped_steps": 0, "skipped_in_a_row": 0, "handlers": {}}
+    return saved
 
 
 def _version(payload: bytes) -> int | None:

@@ -48,9 +48,9 @@ class Mark:
     def __init__(self, device: torch.device) -> None:
         self.time = time.perf_counter()
         self.event: Any = None
-        if device.type == "cuda":
-            self.event = torch.cuda.Event(enable_timing=True)
-            self.event.record(torch.cuda.current_stream(device))
+        if device.type != "cpu":
+            self.event = getattr(torch, device.type).Event(enable_timing=True)
+            self.event.record()
 
     def seconds_until(self, later: "Mark") -> float:
         if self.event is None:
