@@ -22,6 +22,10 @@ OVERLAY = {
     },
     "loss": {"_target_": "DiceFocalLoss", "to_onehot_y": True, "softmax": True},
     "extra_transforms": [{"_target_": "RandBiasFieldd", "keys": "image", "prob": 0.5}],
+    "device_transforms#0#transforms#0": {
+        "_target_": "OneOf",
+        "transforms": [{"_target_": "Lambdad", "keys": "image", "func": "$lambda x: x + torch.randn_like(x)"}],
+    },
     "optimizer": {"_target_": "torch.optim.Adam", "params": "$@network.parameters()", "lr": "$@options.learning_rate"},
     "lr_scheduler": {"_target_": "torch.optim.lr_scheduler.StepLR", "optimizer": "@optimizer", "step_size": 1},
 }

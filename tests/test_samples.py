@@ -102,7 +102,8 @@ def loader(device, device_transforms=(), workers=0):
     job = SimpleNamespace(device=device, workers=workers, options=SimpleNamespace(seed=0))
     dataset = rankwise.SharedCacheDataset([case(seed=seed) for seed in range(5)], enabled=False)
     stages = Stages(spatial().patch, device_transforms)
-    return rankwise.PatchLoader(job, SimpleNamespace(global_batch_size=3), dataset, stages)
+    plan = rankwise.Plan("dynunet_ddp", ["a", "b"], REGIONS, "RAS", None, "cubic", [], [8, 8, 6], 3, {})
+    return rankwise.PatchLoader(job, plan, dataset, stages)
 
 
 def test_the_loader_sends_pinned_samples_a_step_ahead():
