@@ -205,3 +205,16 @@ def test_slices_hang_the_same_way_however_the_file_is_stored(stored, planned, sp
     top_left, bottom_right = (5, 5), (size[0] - 5, size[1] - 5)
     assert (label.getpixel(top_left), label.getpixel(bottom_right)) == ((140, 191, 220), (0, 0, 0))  # blue on white
     assert (predicted.getpixel(top_left), predicted.getpixel(bottom_right)) == ((255, 255, 255), (103, 71, 0))
+
+
+def test_a_skipped_step_has_no_loss_and_leaves_the_curve_whole(reference_run, tmp_path):
+    run = shutil.copytree(reference_run, tmp_path / "run")
+    steps = [{**step, "loss": None} if step["step"] in (1, 10) else step for step in records(run)]
+    write_records(run, [*steps, *records(run, "validation")])
+    report(str(run))
+    report(str(run), str(reference_run), output=tmp_path / "both.html")
+    ours = Page(run / "report.html")
+    assert ours.rows == Page(reference_run / "report.html").rows
+    assert "Loss" in ours.images and "Loss" in Page(tmp_path / "both.html").images
+    assert charts.thinned([None, 3.0] * charts.MOST_POINTS).tolist() == [3.0] * charts.MOST_POINTS
+    np.testing.assert_array_equal(charts.thinned([1.0, None, 2.0]), [1.0, np.nan, 2.0])

@@ -59,10 +59,12 @@ def _card(title: str, axes: Any, series: Sequence[Series]) -> page.Html:
 
 
 def thinned(values: Sequence[float | None]) -> np.ndarray:
-    """At most `MOST_POINTS` means of neighbours. None is a gap."""
+    """At most `MOST_POINTS` means of neighbours. None is left out, and leaves a gap where it has no neighbour."""
     array = np.array(values, float)
     starts = np.arange(0, len(array), -(-len(array) // MOST_POINTS))
-    return np.add.reduceat(array, starts) / np.diff([*starts, len(array)])
+    known = np.isfinite(array)
+    with np.errstate(invalid="ignore"):
+        return np.add.reduceat(np.where(known, array, 0), starts) / np.add.reduceat(known, starts, dtype=float)
 
 
 def lines(title: str, series: Sequence[Series], x_label: str = "step", marks: Sequence[float] = ()) -> page.Html:

@@ -1,15 +1,13 @@
 """`metrics.jsonl`, and the TensorBoard events that mirror it."""
 
 import json
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter
 
 from rankwise.files import write_text
 
@@ -31,9 +29,12 @@ def write_records(output_dir: Path, records: Iterable[Record]) -> None:
 
 
 def scalars(record: Record) -> dict[str, float]:
-    """A record's numbers by name, such as `train/loss` and `validation/dice/liver`."""
-    flat = {**record, **{f"dice/{name}": value for name, value in record.get("dice", {}).items()}}
-    return {f"{record['kind']}/{name}": value for name, value in flat.items() if isinstance(value, float)}
+    """A record's measurements by name, such as `train/loss` and `validation/dice/liver`. A null is left out."""
+    flat = {}
+    for name, value in record.items():
+        if name not in ("step", "epoch", "cases"):
+            flat |= {f"{name}/{part}": one for part, one in value.items()} if isinstance(value, dict) else {name: value}
+    return {f"{record['kind']}/{name}": float(value) for name, value in flat.items() if isinstance(value, int | float)}
 
 
 class MetricsLog:
@@ -42,26 +43,22 @@ class MetricsLog:
     def __init__(self, output_dir: Path, records: list[Record]) -> None:
         write_records(output_dir, records)
         folder = output_dir / "tensorboard"
-        folder.mkdir(exist_ok=True)
-        earlier = sorted(folder.glob("events.out.tfevents.rankwise.*"))
-        number = int(earlier[-1].suffix[1:]) + 1 if earlier else 0  # a TensorBoard that is open follows a later name
-        for path in earlier:
-            path.unlink()
+        for path in folder.glob("events.out.tfevents.*"):
+            if "rankwise" in (path.name.split(".")[3], path.suffix[1:]):  # a user's handler may write here too
+                path.unlink()
         self.lines = open(output_dir / "metrics.jsonl", "a")  # noqa: SIM115
-        self.events = RecordWriter(open(folder / f"events.out.tfevents.rankwise.{number:06d}", "wb"))  # noqa: SIM115
-        self.events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self.events = SummaryWriter(str(folder), flush_secs=5, filename_suffix=".rankwise")
         for record in records:
             self._add_event(record)
 
     def _add_event(self, record: Record) -> None:
+        """One event for the whole record, since `add_scalar` would take minutes to repeat a long run's."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(record).items()]
-        event = Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values))
-        self.events.write(event.SerializeToString())
+        self.events.file_writer.add_summary(Summary(value=values), record["step"])
 
     def add(self, record: Record) -> None:
         print(json.dumps(record), file=self.lines, flush=True)
         self._add_event(record)
-        self.events.flush()
 
     def close(self) -> None:
         self.lines.close()
