@@ -11,6 +11,7 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 import rankwise
+from rankwise.runtime import pulse
 
 
 class Tally(Transform):
@@ -76,6 +77,22 @@ class Mishap:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         else:
             raise KeyError("the first cause")
+
+
+class RunOutOfTime:
+    """Puts the clock forward by an hour at the start of one step, and waits until that is noticed."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_STARTED(once=self.step), self.strike)
+
+    def strike(self):
+        clock = time.time
+        time.time = lambda: clock() + 3600
+        while not pulse.stop_reason:
+            time.sleep(0.01)
 
 
 class Pace:

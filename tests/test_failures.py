@@ -134,10 +134,13 @@ def test_a_signal_to_one_rank_stops_all_during_caching(dataset, tmp_path):
     assert len(tally.read_text().split()) < 8
 
 
-def test_max_minutes_saves_and_stops(dataset, tmp_path):
-    job = train(dataset, tmp_path, overlay=SLOW_STEPS, epochs=100, max_minutes=0.05).wait()
-    assert job.codes == [75]
-    assert (status(tmp_path)["reason"], status(tmp_path)["step"]) == ("max_minutes", len(losses(tmp_path)))
+def test_max_minutes_saves_and_stops_and_the_run_goes_on_as_if_it_had_not(dataset, reference_run, tmp_path):
+    overlay = {"+train#handlers": [{"_target_": "parts.RunOutOfTime", "step": 3}]}
+    assert train(dataset, tmp_path, overlay=overlay, max_minutes=60).wait().codes == [75]
+    assert (status(tmp_path)["reason"], status(tmp_path)["step"]) == ("max_minutes", 3)
+    assert losses(tmp_path) == losses(reference_run)[:3]
+    assert "Resuming after step 3" in train(dataset, tmp_path, max_minutes=60).succeed().output
+    assert_same_run(tmp_path, reference_run)
 
 
 def test_a_full_disk_gets_a_remedy_and_leaves_checkpoints_whole(dataset, reference_run, tmp_path):

@@ -57,8 +57,16 @@ def test_the_model_is_evaluated_and_predicts_without_the_overlay(dataset, own_ru
     best = max(record["mean_dice"] for record in records(own_run, "validation"))
     assert records(tmp_path / "scores", "validation")[0]["mean_dice"] == pytest.approx(best, abs=1e-4)
     image = dataset / "imagesTr/case_001.nii.gz"
-    start("inference", image, tmp_path / "masks", checkpoint=model).succeed()
-    assert nib.load(tmp_path / "masks" / image.name).shape == nib.load(image).shape
+    flags = {"checkpoint": model, "precision": "fp32", "patch_size": "16,28,16"}  # one window holds the whole case
+    start("inference", image, tmp_path / "masks", **flags).succeed()
+    voxels = torch.from_numpy(nib.load(image).get_fdata()).float()
+    margins = [(patch - side + 1) // 2 for patch, side in zip((16, 28, 16), voxels.shape, strict=True)]
+    box = tuple(slice(margin, margin + side) for margin, side in zip(margins, voxels.shape, strict=True))
+    window = torch.zeros(16, 28, 16)
+    window[box] = (voxels - voxels.mean()) / voxels.std()
+    expected = network.eval()(window[None, None])[0].argmax(0)[box].numpy()
+    mask = nib.load(tmp_path / "masks" / image.name).get_fdata()
+    assert len({*expected.flat}) > 1 and (mask == expected).mean() > 0.998  # cases are kept in half precision
 
 
 @pytest.mark.parametrize("run", ["own_run", "reference_run"])
