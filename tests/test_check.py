@@ -16,6 +16,7 @@ from rankwise.config.options import read_options
 from rankwise.datalist import survey
 from rankwise.datalist.data import Data
 from rankwise_tools import phantoms
+from rankwise_tools.arguments import as_flags
 
 
 def spoil(root):
@@ -25,7 +26,8 @@ def spoil(root):
     cases["unknown_value"] = (image + 1, np.where(label == 2, 9, label), affine)
     cases["two_channels"] = (np.stack([image, image], -1), label, affine)
     cases["coarse"] = (image + 2, label, np.diag([10, 10, 10, 1]))
-    cases["bright"] = (image * 1000.0, label, affine)
+    cases["bright"] = (image * 1000.0, label, affine)  # no fault, since it is z-scored
+    cases["blank"] = (image * 0, label, affine)
     cases["blended_label"] = (image + 3, label / 3, affine)
     cases["twin"] = cases["case_001"]
     for offset, name in enumerate(("no_image", "no_label", "cut", "garbage", "shifted", "cropped"), start=4):
@@ -50,7 +52,7 @@ def spoil(root):
         r"error: two_channels: it has 2 channels instead of 1. Give",
         r"warning: twin: its image is a duplicate of case_001.* Remove one",
         r"warning: coarse: its spacing \[10.0, 10.0, 10.0\] mm .* Check its header",
-        r"warning: bright: its MRI intensity .* Check its scaling",
+        r"warning: blank: its MRI intensity .* Check its scaling",
     ]
 
 
@@ -97,6 +99,23 @@ def test_warnings_alone_leave_the_status_zero(tmp_path):
     job = harness.start_ranks(check_on_a_full_disk, tmp_path, "--quick").succeed()
     assert "warning: case_002: it has the label values [7]" in job.output
     assert re.search(r"warning: cache: .* its disk lacks. Set cache_dir", job.output)
+
+
+@pytest.mark.parametrize(("modality", "scheme", "warnings"), [("MRI", None, 0), ("CT", None, 1), ("MRI", "none", 1)])
+def test_a_scale_is_doubted_only_where_normalisation_keeps_it(reference_run, tmp_path, modality, scheme, warnings):
+    cases = forms.organs(5)
+    cases["case_003"] = (cases["case_003"][0] * 100.0, *cases["case_003"][1:])
+    forms.decathlon(tmp_path / "data", cases)
+    flags = {"modality": modality}
+    if scheme:
+        plan = json.loads((reference_run / "models/plan.json").read_text())
+        flags["plan"] = tmp_path / "plan.json"
+        flags["plan"].write_text(json.dumps({**plan, "normalization": [{"scheme": scheme}]}))
+    checked = command("check", tmp_path / "data", "--quick", *as_flags(flags)).succeed()
+    trained = harness.train(tmp_path / "data", tmp_path / "run", epochs=1, steps_per_epoch=1, **flags).succeed()
+    for job in (checked, trained):
+        assert re.findall(r"(\w+): its \w+ intensity", job.output) == ["case_003"] * warnings
+    assert f"Warnings: {warnings}." in checked.output and "1 cases" not in checked.output
 
 
 def test_brats_is_recognised(tmp_path):

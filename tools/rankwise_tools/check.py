@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from monai.bundle import ConfigParser
 
+from rankwise.datalist import checks
 from rankwise.datalist.data import Data
 from rankwise.datalist.listing import Problem
 from rankwise.errors import UserError
@@ -18,6 +19,7 @@ from rankwise.plan.build import check_patch_size
 from rankwise.plan.plan import Plan
 from rankwise.runtime import failure
 from rankwise.store import fingerprint
+from rankwise.wording import counted
 from rankwise_tools.rehearsal import rehearse
 
 Rows = Iterator[tuple[str, str]]
@@ -49,7 +51,7 @@ def _summary(data: Data) -> Rows:
             yield "label coding", labels.coding
         for name, values in labels.classes.items():
             count = sum(not set(values).isdisjoint(record.label_values or ()) for record in records)
-            yield "class", f"{name} = {', '.join(map(str, values))}, in {count} cases"
+            yield "class", f"{name} = {', '.join(map(str, values))}, in {counted(count, 'case')}"
         if labels.ignore is not None:
             yield "ignored value", str(labels.ignore)
     yield (
@@ -80,7 +82,7 @@ def _cache(config: ConfigParser, plan: Plan, problems: list[Problem]) -> Rows:
     needed = size * (1 - stored / len(items))
     free = shutil.disk_usage(next(filter(Path.exists, (store.cache_dir, *store.cache_dir.parents)))).free
     yield "folder", str(store.cache_dir)
-    yield "size", f"about {size_text(size)}; {stored} of {len(items)} cases are there already"
+    yield "size", f"about {size_text(size)}; {stored} of {counted(len(items), 'case is', 'cases are')} there already"
     yield "disk", f"{size_text(free)} free, so {'there is room' if needed < free else 'there is no room'}"
     if needed >= free:
         remedy = "Set cache_dir to a larger disk, run `rankwise cache prune`, or set cache_mode to partitioned."
@@ -92,6 +94,7 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
     data, planner = config.get_parsed_content("data"), config.get_parsed_content("planner")
     planner.prepare()
     plan, network = config.get_parsed_content("active_plan"), config.get_parsed_content("network")
+    problems += checks.odd_intensities(data.checked.records, plan.channels, plan.normalization)
     sections["Plan"] = list(_plan(plan, network))
     sections["Cache"] = list(_cache(config, plan, problems))
     if data.checked.split:
@@ -122,6 +125,7 @@ def check(
         raise UserError(f"{output} exists and is no plan. Choose another --output.")
     with rehearse(data, bundle, quick, overlay, overrides) as config:
         logging.getLogger("rankwise.plan.planner").setLevel(logging.WARNING)  # the plan is printed in full below
+        checks.logger.setLevel(logging.ERROR)  # and so are the problems
         cases: Data = config.get_parsed_content("data")
         problems, plan = list(dict.fromkeys(cases.inspection.problems)), None
         can_plan = cases.overlook_errors()

@@ -1,8 +1,10 @@
 """What can be wrong with a dataset as a whole, once each case has been read."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from rankwise.datalist.labels import Labels
 from rankwise.datalist.listing import Case, Problem
 from rankwise.datalist.survey import Record
 from rankwise.errors import UserError
+from rankwise.wording import counted
+
+logger = logging.getLogger(__name__)
 
 # Slices of one protocol differ severalfold in thickness; a wrong unit or a lost header differs by more.
 SPACING_FACTOR = 3.0
@@ -17,6 +22,7 @@ INTENSITY_FACTOR = 20.0
 CT_SHIFT_HU = 500.0
 RARE_ONE_IN = 5
 MOST_LISTED = 20
+SCALE_FREE_SCHEMES = ("zscore", "masked_zscore", "nonzero_zscore", "rescale")
 
 
 def repeated_names(cases: Sequence[Case]) -> Iterator[Problem]:
@@ -33,7 +39,8 @@ def channel_counts(records: dict[str, Record], expected: int) -> Iterator[Proble
     for name, record in records.items():
         if len(record.intensity) != expected:
             yield Problem(
-                name, f"it has {len(record.intensity)} channels instead of {expected}. Give it the same ones."
+                name,
+                f"it has {counted(len(record.intensity), 'channel')} instead of {expected}. Give it the same ones.",
             )
 
 
@@ -80,26 +87,39 @@ def outliers(records: dict[str, Record], channels: Sequence[str]) -> Iterator[Pr
     if not records:
         return
     spacing = np.median([sorted(record.spacing) for record in records.values()], axis=0).round(3).tolist()
-    means = np.array([[channel["mean"] for channel in record.intensity] for record in records.values()])
-    spreads = np.sqrt([[channel["variance"] for channel in record.intensity] for record in records.values()])
-    levels = np.hypot(means, spreads)
-    usual_means, usual_levels = np.median(means, axis=0), np.median(levels, axis=0)
-    for row, (name, record) in enumerate(records.items()):
+    for name, record in records.items():
         if far_off_spacing(record.spacing, spacing):
             yield Problem(
                 name, f"its spacing {record.spacing} mm is far from the usual {spacing}. Check its header.", False
             )
         if record.not_finite:
-            yield Problem(name, f"{record.not_finite} voxels are NaN or infinite, and are read as 0. Check why.", False)
-        for column, channel in enumerate(channels):
+            voxels = counted(record.not_finite, "voxel is", "voxels are")
+            yield Problem(name, f"{voxels} NaN or infinite, and read as 0. Check why.", False)
+
+
+def odd_intensities(
+    records: dict[str, Record], channels: Sequence[str], normalization: Sequence[Mapping[str, Any]]
+) -> list[Problem]:
+    """Log and return the cases whose intensities will still differ from the others' after a plan's `normalization`."""
+    means = np.array([[channel["mean"] for channel in record.intensity] for record in records.values()])
+    spreads = np.sqrt([[channel["variance"] for channel in record.intensity] for record in records.values()])
+    levels, problems = np.hypot(means, spreads), []
+    usual_means, usual_levels = np.median(means, axis=0), np.median(levels, axis=0)
+    for row, (name, record) in enumerate(records.items()):
+        for column, (channel, rule) in enumerate(zip(channels, normalization, strict=True)):
             level, usual = levels[row, column], usual_levels[column]
-            if channel.lower() == "ct":
+            if rule["scheme"] in SCALE_FREE_SCHEMES:
+                odd = level == 0 < usual  # no scaling mends a blank image
+            elif channel.lower() == "ct":
                 odd = record.has_foreground and abs(means[row, column] - usual_means[column]) > CT_SHIFT_HU
             else:
                 odd = not usual / INTENSITY_FACTOR <= level <= usual * INTENSITY_FACTOR
             if odd:
                 message = f"its {channel} intensity (mean {means[row, column]:.4g}) is far from the usual"
-                yield Problem(name, f"{message} {usual_means[column]:.4g}. Check its scaling.", False)
+                problems.append(Problem(name, f"{message} {usual_means[column]:.4g}. Check its scaling.", False))
+    if problems:
+        logger.warning("Doubts about the intensities:\n%s", listed(problems, most=5))
+    return problems
 
 
 def listed(problems: Sequence[Problem], most: int = MOST_LISTED) -> str:

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from rankwise.config.options import Options
+from rankwise.datalist import checks
 from rankwise.datalist.data import Data, Inspection
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
@@ -150,6 +151,7 @@ class Planner:
 
     def _describe_data(self, plan: Plan) -> None:
         records = self.data.checked.records
+        checks.odd_intensities(records, plan.channels, plan.normalization)
         spacings = np.array([record.spacing for record in records.values()])
         order = [next(i for i, pair in enumerate(("RL", "AP", "SI")) if code in pair) for code in plan.orientation]
         shapes = np.array([record.shape for record in records.values()], float)
