@@ -65,7 +65,7 @@ def test_gpus_that_torch_cannot_use_stop_the_job(dataset, tmp_path):
 def test_more_ranks_than_cases_cannot_be_partitioned(dataset, tmp_path):
     (tmp_path / "split.json").write_text(json.dumps([{"train": ["case_000"], "val": ["case_001"]}]))
     job = train(dataset, tmp_path / "run", ranks=2, cache_mode="partitioned", split=tmp_path / "split.json").wait()
-    assert "2 ranks and 1 cases" in job.error
+    assert "2 ranks and 1 case." in job.error
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_known_scores_in_millimetres_with_names_that_stay_text(tmp_path, capsys)
     ]
     assert list(csv.reader((tmp_path / "cases.csv").read_text().splitlines()))[-1][:2] == ["'=1+1", "'@lesion"]
     shown = capsys.readouterr()
-    assert "0.8750 ± 0.1768" in shown.out and "1 labels have no prediction" in shown.err
+    assert "0.8750 ± 0.1768" in shown.out and "1 label has no prediction" in shown.err
 
 
 def test_another_axis_order_and_unnamed_classes(tmp_path):

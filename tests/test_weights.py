@@ -97,7 +97,7 @@ def test_every_encoder_tensor_arrives_unchanged(read, name):
 @pytest.mark.parametrize("build", [swin, dynunet, segresnet, unet])
 def test_other_channels_and_classes_are_adapted(build):
     weights, network = weights_of(build(1, 3)), build(4, 2)
-    with pytest.raises(UserError, match="has 1 input channels, but the network has 4"):
+    with pytest.raises(UserError, match="has 1 input channel, but the network has 4"):
         load_weights(network, weights, exact=True)
     report = load_weights(network, weights, exact=False)
     assert report.adapted and not report.missing and not report.left_out

@@ -8,6 +8,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.outputs import scores
 from rankwise.plan.plan import Plan
+from rankwise.wording import counted
 from rankwise_tools import postprocessing, tables
 from rankwise_tools.comparison import compare
 from rankwise_tools.masks import Pair, score_pairs
@@ -51,7 +52,7 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     summary["mean_dice_over_folds"] = tables.mean_and_deviation(list(means.values()))
     print(f"\n{study.name or 'Out of fold'}, with each fold's last weights: {scores.describe(summary)}.")
     print(tables.as_text(*tables.class_table(rows)))
-    print(f"Mean Dice over {len(folds)} of {len(study.held_out)} folds: ", end="")
+    print(f"Mean Dice over {len(folds)} of {counted(len(study.held_out), 'fold')}: ", end="")
     print(f"{tables.plus_minus(summary['mean_dice_over_folds'])}. Each case is in {folder / 'cases.csv'}.", flush=True)
     summary |= _postprocess(root, study, folds)
     summary["command"] = study.ensemble_command(root, folds, summary["largest_component"])

@@ -9,6 +9,7 @@ from rankwise.outputs.page import number, tag
 from rankwise.outputs.report import case_table, series_of
 from rankwise.outputs.run import Run
 from rankwise.outputs.slices import colour
+from rankwise.wording import counted
 from rankwise_tools import tables
 
 HEAD = ["run", "ranks", "batch", "step, s", "samples/s", "speed-up", "efficiency", "validation", "bound", "state"]
@@ -58,7 +59,7 @@ def compare(folders: Sequence[Path], output: Path, root: Path | None = None) -> 
     )
     page.write(
         output,
-        root.name if root else f"{len(runs)} runs compared",
+        root.name if root else f"{counted(len(runs), 'run')} compared",
         page.section("Speed", page.table(HEAD, rows), *(tag("p", note) for note in notes)),
         page.section("Training", curves),
         page.section("Options that differ", _differences(runs)),

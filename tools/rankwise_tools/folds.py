@@ -14,6 +14,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_text
 from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
+from rankwise.wording import counted
 from rankwise_tools import catalogue, studies
 from rankwise_tools import slurm as job_array
 from rankwise_tools.arguments import count, number, switch
@@ -131,7 +132,8 @@ def _places(work: Work, at_once: int | None, ranks: int | None) -> list[Slot]:
     machine = this_machine(devices.pop() if len(devices) == 1 else "auto")
     at_once = at_once or max(min(len(work), machine.devices // (ranks or 1)), 1)
     if at_once > len(machine.cores):
-        print(f"Warning: {at_once} slots must share {len(machine.cores)} cores. Lower --slots.", file=sys.stderr)
+        cores = counted(len(machine.cores), "core")
+        print(f"Warning: {at_once} slots must share {cores}. Lower --slots.", file=sys.stderr)
     return divide(machine, at_once, ranks)
 
 
@@ -168,7 +170,8 @@ def _run_one(root: Path, name: str, ranks: int | None, deadline: float) -> None:
 def _exit_unless_finished(jobs: dict[str, Job]) -> None:
     if failed := [job for job in jobs.values() if job.state == "failed"]:
         raise UserError(
-            f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(job.name for job in failed)}. The cause is above, "
+            f"{len(failed)} of {counted(len(jobs), 'job')} failed: {', '.join(job.name for job in failed)}. "
+            "The cause is above, "
             f"and in {failed[0].log}. Mend it and run the same command again to finish only those."
         )
     if any(job.state != "finished" for job in jobs.values()):
@@ -188,7 +191,7 @@ def _print_schedule(root: Path, work: Work, places: list[Slot]) -> None:
     for at, (name, (study, fold)) in enumerate(work.items()):
         where = f"on slot {at}" if at < len(places) else "on the next free slot"
         state = "complete" if study.is_complete(root, fold) else where
-        print(f"{name}: {len(study.held_out[fold])} validation cases, {state}")
+        print(f"{name}: {counted(len(study.held_out[fold]), 'validation case')}, {state}")
         print(f"    {shlex.join(study.train_command(root, fold, places[0].ranks))}")
 
 

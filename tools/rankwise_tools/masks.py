@@ -12,6 +12,7 @@ from rankwise.errors import UserError
 from rankwise.outputs import scores
 from rankwise.runtime.spread import spread
 from rankwise.transforms.preprocess import read_label_indices
+from rankwise.wording import counted
 
 # Two masks, their connected components and their distance maps.
 PEAK_BYTES_PER_VOXEL = 40
@@ -47,7 +48,8 @@ def for_each(title: str, work: Callable[[Pair], Any], pairs: Sequence[Pair]) -> 
     voxels = images.read_volume(pairs[0].label, header_only=True).array.size
     found = spread(title, attempt, range(len(pairs)), peak_bytes=voxels * PEAK_BYTES_PER_VOXEL)
     if faults := [fault for _, (_, fault) in sorted(found.items()) if fault]:
-        raise UserError("\n".join([f"{len(faults)} of {len(pairs)} cases cannot be scored:", *faults[:10]]))
+        title = f"{len(faults)} of {counted(len(pairs), 'case')} cannot be scored:"
+        raise UserError("\n".join([title, *faults[:10]]))
     return [found[index][0] for index in range(len(pairs))]
 
 

@@ -10,6 +10,7 @@ import rankwise
 from rankwise.outputs import scores
 from rankwise.outputs.metrics import read_records
 from rankwise.plan.plan import Plan
+from rankwise.wording import counted
 from rankwise_tools.trained import Trained
 
 Scores = dict[str, Any]
@@ -109,7 +110,10 @@ def card(meta: dict[str, Any], models: Sequence[Trained], found: Scores | None) 
     facts = [
         ("Network", plan.network["_target_"] + (f", an ensemble of {len(models)} folds" if len(models) > 1 else "")),
         ("Recipe", f"rankwise's {plan.bundle}, as in configs/train.json"),
-        ("Schedule", options and f"{options['epochs']} epochs, steps per epoch: {options['steps_per_epoch']}"),
+        (
+            "Schedule",
+            options and f"{counted(options['epochs'], 'epoch')}, steps per epoch: {options['steps_per_epoch']}",
+        ),
         ("Cases in the dataset", plan.data.get("cases")),
         ("Their median shape", plan.data.get("median_shape")),
         ("Their median spacing, mm", plan.data.get("median_spacing")),
@@ -133,7 +137,7 @@ def card(meta: dict[str, Any], models: Sequence[Trained], found: Scores | None) 
         parts.append(_table(("Class", "Label values", "Dice"), rows))
         has_score = found and found["mean_dice"] is not None
         parts.append(
-            f"Mean Dice is {found['mean_dice']:.4f} over {found['cases']} cases. {found['method']}"
+            f"Mean Dice is {found['mean_dice']:.4f} over {counted(found['cases'], 'case')}. {found['method']}"
             if found and has_score
             else "The model has no validation score."
         )

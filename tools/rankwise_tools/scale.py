@@ -13,6 +13,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.outputs.metrics import read_records
 from rankwise.outputs.run import WARM_UP_STEPS, Run, samples_per_second
+from rankwise.wording import counted
 from rankwise_tools import catalogue, tables
 from rankwise_tools.arguments import count
 from rankwise_tools.jobs import finish, last_words, start
@@ -112,7 +113,8 @@ def advice(results: Sequence[Result], runs: int) -> list[str]:
     gain = f", {alone.time_for(runs) / many.time_for(runs):.2f} times as fast as one by one" if many.jobs > 1 else ""
     lines = [
         f"One run finishes soonest with `rankwise launch --nproc {alone.ranks}`.",
-        f"{runs} runs finish soonest with `rankwise folds --slots {many.jobs} --nproc {many.ranks}`{gain}.",
+        f"{counted(runs, 'run finishes', 'runs finish')} soonest with "
+        f"`rankwise folds --slots {many.jobs} --nproc {many.ranks}`{gain}.",
     ]
     if (most := max(result.ranks for result in results)) > alone.global_batch_size:
         lines.append(

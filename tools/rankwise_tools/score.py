@@ -13,6 +13,7 @@ from rankwise.datalist.listing import Listing, composed, image_files
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.outputs import scores
+from rankwise.wording import counted
 from rankwise_tools import tables
 from rankwise_tools.arguments import number
 from rankwise_tools.masks import Pair, for_each, score_pairs
@@ -59,7 +60,8 @@ def score(
     print(tables.as_text(*tables.class_table(rows)), file=stream)
     print(f"Result: {scores.describe(scores.summarise(rows))}.", file=stream)
     if left := sorted({*true.values()} - {pair.label for pair in pairs}):
-        print(f"Warning: {len(left)} labels have no prediction and are left out, such as {left[0]}.", file=sys.stderr)
+        unmatched = counted(len(left), "label has no prediction and is", "labels have no prediction and are")
+        print(f"Warning: {unmatched} left out, such as {left[0]}.", file=sys.stderr)
 
 
 def _write(path: Path, rows: list[scores.Row]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
+from rankwise.wording import counted
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def divide(machine: Machine, count: int, ranks: int | None = None) -> list[Slot]
     ranks = ranks or max(len(gpus) // count, 1)
     if gpus and count * ranks > len(gpus):
         raise UserError(
-            f"{count} slots of {ranks} ranks need {count * ranks} GPUs, but there are {len(gpus)}. "
-            "Lower --slots or --nproc."
+            f"For {counted(count, 'slot')} of {counted(ranks, 'rank')} you need {count * ranks} GPUs, but there "
+            f"{'is' if len(gpus) == 1 else 'are'} {len(gpus)}. Lower --slots or --nproc."
         )
     each = max(len(cores) // count, 1)
     threads = max(int(machine.quota / count / ranks), 1) if machine.quota < len(cores) else None

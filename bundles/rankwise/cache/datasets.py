@@ -28,6 +28,7 @@ from rankwise.runtime.seeds import derive, set_seeds
 from rankwise.runtime.spread import spread
 from rankwise.store import fingerprint
 from rankwise.store.entries import Store, prefetch
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -189,8 +190,9 @@ class SharedCacheDataset(Dataset):
         built = sum(result[0] for result in results.values())
         if results:
             logger.info(
-                "Cache: %d cases, %s, in %s (%d preprocessed now, %d reused).",
-                *(len(results), size_text(self.stored_bytes), self.store.cache_dir, built, len(results) - built),
+                "Cache: %s, %s, in %s (%d preprocessed now, %d reused).",
+                *(counted(len(results), "case"), size_text(self.stored_bytes), self.store.cache_dir),
+                *(built, len(results) - built),
             )
 
 
@@ -251,8 +253,8 @@ class PartitionedCacheDataset(SharedCacheDataset):
 def refuse_fewer_cases_than_ranks(cases: int, ranks: int) -> None:
     if cases < ranks:
         raise UserError(
-            f"A partitioned cache needs a case for every rank, but there are {ranks} ranks and {cases} cases. "
-            "Use fewer ranks, or cache_mode shared."
+            f"A partitioned cache needs a case for every rank, but there are {ranks} ranks and "
+            f"{counted(cases, 'case')}. Use fewer ranks, or cache_mode shared."
         )
 
 

@@ -18,6 +18,7 @@ from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.limits import MOST_CASES
 from rankwise.store.entries import Store
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -175,7 +176,9 @@ class Data:
         """The inspection of data that is fit to use, with its findings logged."""
         found = self.inspection
         checks.raise_errors(found.problems)
-        logger.info("Data: %d cases from %s; channels %s.", len(found.records), self.listing.layout, found.channels)
+        logger.info(
+            "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.layout, found.channels
+        )
         if found.labels and found.labels.coding:
             logger.info(
                 "Label coding: %s (necrosis %d, oedema %d, enhancing %d).",

@@ -18,6 +18,7 @@ from nibabel import orientations
 from rankwise.errors import UserError
 from rankwise.filenames import PAIR_SUFFIX, companions
 from rankwise.limits import MOST_VALUES
+from rankwise.wording import counted
 
 try:
     from isal.igzip import GzipFile  # inflates about twice as fast
@@ -235,7 +236,8 @@ def read_channels(paths: str | Sequence[str], channels: Sequence[int] | None = N
     planes = [plane for array in arrays for plane in array]
     if channels is not None:
         if len(planes) != len(channels):
-            raise UserError(f"{paths[0]} has {len(planes)} channels, but {len(channels)} are named. Add the rest.")
+            named = counted(len(channels), "is named", "are named")
+            raise UserError(f"{paths[0]} has {counted(len(planes), 'channel')}, but {named}. Add the rest.")
         planes = [planes[index] for index in channels]
     unusable = 0
     for index, plane in enumerate(planes):

@@ -11,6 +11,7 @@ from rankwise.datalist import brats
 from rankwise.datalist.listing import Case, Problem, composed
 from rankwise.errors import UserError
 from rankwise.files import read_json
+from rankwise.wording import counted
 
 Split = list[dict[str, list[str]]]
 SIDES = ("train", "val")
@@ -86,7 +87,8 @@ def read_split(path: Path, cases: Sequence[Case] | None = None) -> Split:
 def left_out(split: Split, cases: Sequence[Case]) -> list[Problem]:
     known = names_in(split)
     names = [case.name for case in cases if split and case.name not in known]
-    message = f"{len(names)} cases are in no fold and will not be used, such as {names[:5]}. Add them to the split."
+    message = f"{counted(len(names), 'case is', 'cases are')} in no fold and will not be used, such as {names[:5]}. "
+    message += "Add them to the split."
     return [Problem("dataset", message, is_error=False)] if names else []
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.errors import UserError
+from rankwise.wording import counted
 
 _EMBEDDING = "swinViT.patch_embed.proj.weight"
 _SWIN_HEAD = "out.conv.conv.weight"
@@ -53,8 +54,8 @@ class LoadReport:
 
     def __str__(self) -> str:
         return (
-            f"Loaded {len(self.loaded)} tensors, adapted {len(self.adapted)} to other input channels or classes and "
-            f"left out {len(self.left_out)}; {len(self.missing)} of the network's were not in the file."
+            f"Loaded {counted(len(self.loaded), 'tensor')}, adapted {len(self.adapted)} to other input channels or "
+            f"classes and left out {len(self.left_out)}; the file lacks {len(self.missing)} of the network's."
         )
 
 
@@ -182,9 +183,9 @@ def load_weights(network: nn.Module, weights: Weights, *, exact: bool) -> LoadRe
             "Set checkpoint to a fully trained model of this network; a part of one can only serve as pretrained."
         )
     if exact and adapted:
-        (had, has), what = (inputs, "input channels") if inputs[0] != inputs[1] else (classes, "output channels")
+        (had, has), what = (inputs, "input channel") if inputs[0] != inputs[1] else (classes, "output channel")
         raise UserError(
-            f"{weights.source} has {had} {what}, but the network has {has}. "
+            f"{weights.source} has {counted(had, what)}, but the network has {has}. "
             "Set checkpoint to a model of this task, or fine-tune this one by giving it as pretrained."
         )
     network.load_state_dict(state, strict=False)

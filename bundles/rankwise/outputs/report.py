@@ -130,7 +130,7 @@ def case_table(rows: Sequence[Row]) -> Html:
         return Html()
     cases, summary = by_case(rows), summarise(rows)
     shown = list(cases.values())[: max(MOST_CELLS // (len(summary["dice"]) + 2), 1)]
-    names = [f"all {len(cases)} cases", *cases]
+    names = [f"all {len(cases)} cases" if len(cases) > 1 else "the one case", *cases]
     body = [
         [name, number(scores["mean_dice"]), *(number(scores["dice"].get(kind)) for kind in summary["dice"])]
         for name, scores in zip(names, [summary, *shown], strict=False)

@@ -15,6 +15,7 @@ from scipy import ndimage
 
 from rankwise.datalist.labels import IGNORED, Labels
 from rankwise.files import read_text, write_text
+from rankwise.wording import counted
 
 COLUMNS = ("case", "class", "dice", "hd95", "surface_dice")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -103,9 +104,9 @@ def describe(summary: dict[str, Any]) -> str:
         return "n/a" if value is None else f"{value:.4f}"
 
     if "dice" not in summary:
-        return f"loss {number(summary['loss'])} over {summary['cases']} cases"
+        return f"loss {number(summary['loss'])} over {counted(summary['cases'], 'case')}"
     classes = ", ".join(f"{name} {number(value)}" for name, value in summary["dice"].items())
-    return f"mean Dice {number(summary['mean_dice'])} over {summary['cases']} cases ({classes})"
+    return f"mean Dice {number(summary['mean_dice'])} over {counted(summary['cases'], 'case')} ({classes})"
 
 
 def _cell(value: Any) -> str:

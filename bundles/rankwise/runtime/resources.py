@@ -11,6 +11,7 @@ import torch
 
 from rankwise.errors import UserError
 from rankwise.runtime import world
+from rankwise.wording import counted
 
 CGROUPS = Path("/sys/fs/cgroup")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -127,7 +128,9 @@ def refuse_unusable_gpus(device: str | torch.device) -> None:
 def claim_gpu(device: torch.device) -> str:
     """Make a GPU the current one, see that it runs a kernel, and return its UUID."""
     if device.index >= (count := torch.cuda.device_count()):
-        raise UserError(f"device is {device}, but this rank sees {count} GPUs, numbered from 0. Pass --device auto.")
+        raise UserError(
+            f"device is {device}, but this rank sees {counted(count, 'GPU')}, numbered from 0. Pass --device auto."
+        )
     try:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()
@@ -150,7 +153,9 @@ def choose_device(device: str | torch.device = "auto") -> torch.device:
     if count == 1:
         return torch.device("cuda", 0)  # the node's only GPU, or under --gpus-per-task the rank's own
     if 0 < count <= me.local_rank:
-        raise UserError(f"{me.local_size} ranks were started on a node with {count} GPUs. Start at most {count}.")
+        raise UserError(
+            f"{me.local_size} ranks were started on a node with {counted(count, 'GPU')}. Start at most {count}."
+        )
     return torch.device("cuda", me.local_rank)
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from rankwise.runtime import pulse, resources, world
 from rankwise.runtime.allocator import release_freed_memory
 from rankwise.runtime.workers import in_workers
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Progress:
             self.bar.update(self.done - self.bar.n)
         elif time.monotonic() - self.shown > LINE_SECONDS:
             self.shown = time.monotonic()
-            logger.info("%s: %d of %d cases", self.title, self.done, self.total)
+            logger.info("%s: %d of %s", self.title, self.done, counted(self.total, "case"))
 
     def close(self) -> None:
         if self.bar is not None:

@@ -15,6 +15,7 @@ from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.transforms import grid, resample
 from rankwise.transforms.sample import on_grid
+from rankwise.wording import counted
 
 Item = dict[str, Any]
 STORED_POSITIONS = 10_000
@@ -56,7 +57,7 @@ class LoadCased(Transform):
         parts, _ = images.read_channels(data["image"], data.get("channels"))
         if len(parts) != self.channels:
             raise UserError(
-                f"{data['image']} has {len(parts)} channels, but the model takes {self.channels}. "
+                f"{data['image']} has {counted(len(parts), 'channel')}, but the model takes {self.channels}. "
                 "Give it the channels of the training data."
             )
         stored, image = parts[0], parts[0].oriented(self.orientation)
