@@ -153,7 +153,14 @@ def test_a_full_disk_gets_a_remedy_and_leaves_checkpoints_whole(dataset, referen
 
 def test_a_full_dev_shm_gets_a_remedy(dataset, tmp_path):
     overlay = {"extra_transforms": [{"_target_": "parts.FillSharedMemory"}]}
-    assert train(dataset, tmp_path, overlay=overlay, num_workers=1).wait().error.strip() == failure.SHARED_MEMORY_REMEDY
+    error = train(dataset, tmp_path, overlay=overlay, num_workers=1).wait().error.strip()
+    assert "</torch_" in error and error.endswith(failure.SHARED_MEMORY_REMEDY)
+
+
+def test_running_out_of_memory_in_validation_does_not_blame_the_batch(dataset, tmp_path):
+    error = train(dataset, tmp_path / "run", overlay=mishap("memory", 1, tmp_path, group="validate")).wait().error
+    assert error.startswith("OutOfMemoryError: CUDA out of memory.\nOut of device memory. Validating")
+    assert "micro_batch_size" not in error
 
 
 def test_two_live_jobs_cannot_share_a_folder(dataset, tmp_path):

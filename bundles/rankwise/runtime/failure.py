@@ -1,6 +1,5 @@
 """Turning an exception into one last message that names the first cause and its remedy."""
 
-import errno
 import json
 import os
 import re
@@ -12,58 +11,39 @@ from types import TracebackType
 from typing import NoReturn
 
 from rankwise.errors import UserError
-from rankwise.runtime import world
+from rankwise.runtime import remedies, world
 
 MONAI_WRAPPERS = ("Failed to evaluate", "Failed to instantiate", "applying transform")
-LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Failed to recv|Read error|remote process exited", re.I)
-LOST_PEER_MESSAGE = "Another rank died. Its own message, or the launcher's, has the cause."
-SHARED_MEMORY_REMEDY = (
-    "Loader workers ran out of shared memory (/dev/shm). Enlarge it (docker run --shm-size 8g, or --ipc host), "
-    "or pass --num_workers 0."
-)
+SHARED_MEMORY_REMEDY = remedies.SHARED_MEMORY
 # Time for the rank that failed first to be seen by the launcher before those that it took with it.
 HEAD_START_SECONDS = 2.0
 
 
 def _chain(error: BaseException) -> list[BaseException]:
+    """`error` and its causes. One that was merely being handled is none, except a failed write, as under torch.save."""
     chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+    while True:
+        handled = chain[-1].__context__
+        cause = chain[-1].__cause__ or (handled if isinstance(handled, OSError | UserError) else None)
+        if cause is None or cause in chain:
+            return chain
         chain.append(cause)
-    return chain
 
 
 def remedy(error: BaseException) -> str | None:
     """The message for a fault that the user can mend, or None for one that needs its traceback."""
-    for link in _chain(error):
-        text = str(link)
-        if isinstance(link, UserError):
-            # A loader worker's error arrives with the worker's traceback in its text.
-            return text.rpartition("UserError: ")[2].strip()
-        if re.search(r"shared memory|</torch_\w+>", text):
-            return SHARED_MEMORY_REMEDY
-        if type(link).__name__ == "OutOfMemoryError" or "can't allocate memory" in text:
-            return (
-                "Out of device memory. Lower micro_batch_size, which changes no result; for Swin UNETR also set "
-                "gradient_checkpointing. If one patch is too much, lower patch_size or gpu_memory_gb."
-            )
-        if type(link).__name__ in ("InductorError", "BackendCompilerFailed"):
-            return f"torch.compile failed ({text.strip().splitlines()[0]}). Pass --compile false."
-        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return (
-                f"No space left to write {link.filename or 'a file'}. Free some space (see `rankwise cache`) or move "
-                "output_dir or cache_dir, then run the same command again. Earlier checkpoints are whole."
-            )
-        if re.search(r"DataLoader worker \(pid.*(killed|exited unexpectedly)", text):
-            return f"{text.strip()} If the system killed it for want of memory, lower num_workers."
-    return None
+    chain = _chain(error)
+    if own := next((link for link in chain if isinstance(link, UserError)), None):
+        # A loader worker's error arrives with the worker's traceback in its text.
+        return str(own).rpartition("UserError: ")[2].strip()
+    causes = [link for link in chain if not str(link).startswith(MONAI_WRAPPERS)]
+    return next(filter(None, (remedies.rewrite(link, chain) for link in causes)), None)
 
 
 def describe(error: BaseException) -> str:
     if message := remedy(error):
         return message
     cause = next((link for link in _chain(error) if not str(link).startswith(MONAI_WRAPPERS)), error)
-    if world.current().size > 1 and isinstance(cause, RuntimeError) and LOST_PEER.search(str(cause)):
-        return LOST_PEER_MESSAGE
     component = re.match(r"Failed to instantiate component '(.*?)'", str(error))
     where = f" on rank {world.current().rank}" if world.current().size > 1 else ""
     return f"{type(cause).__name__}{where}{f' in {component[1]}' if component else ''}: {cause}"
@@ -71,7 +51,7 @@ def describe(error: BaseException) -> str:
 
 def first_cause(message: str) -> tuple[str, bool]:
     """Offer a cause to the other ranks. Return the one that came first, and whether it is ours."""
-    if message == LOST_PEER_MESSAGE:
+    if message.endswith(remedies.LOST_PEER):
         return posted_cause() or message, False
     with suppress(RuntimeError):  # the board goes with its host
         if board := world.board():
@@ -92,7 +72,7 @@ def die(message: str, *, first: bool) -> NoReturn:
     path = world.error_file()
     if not first and world.current().size > 1:
         time.sleep(HEAD_START_SECONDS)
-    if path and message != LOST_PEER_MESSAGE:
+    if path:
         report = {"message": message, "extraInfo": {"py_callstack": message, "timestamp": str(int(time.time()))}}
         with suppress(OSError), open(path, "w") as file:
             json.dump({"message": report}, file)

@@ -267,12 +267,12 @@ def first_ranks(count: int) -> Any:
         gather(None)  # the time limit is for connecting, not for a rank that comes late
         with _connecting(str(backend())):
             group = dist.group.WORLD if count == world.size else dist.new_group(list(range(count)), NO_TIMEOUT)
-            if world.rank < count and connection.device and connection.device.type == "cuda":
+            if world.rank < count and connection.device and connection.device.type != "meta":
                 for length in (1, 2**22):  # NCCL connects each algorithm on first use, and chooses by size
                     ones = torch.ones(length, device=connection.device)
                     sum_over(group, ones)
                     if not bool((ones == count).all()):
-                        raise UserError(f"A sum over {count} GPUs came out wrong. {NCCL_REMEDY}")
+                        raise UserError(f"A sum over {count} ranks came out wrong. {NCCL_REMEDY}")
         connection.groups[count] = group
     return connection.groups[count]
 
@@ -313,7 +313,8 @@ def board() -> Any:
     return connection.board if connection else None
 
 
-def _control() -> Any:
+def control() -> Any:
+    """The gloo group of all ranks."""
     connect()
     return _connection.control if _connection else None
 
@@ -324,7 +325,7 @@ def gather(value: Any) -> list[Any]:
     if size == 1:
         return [value]
     texts: list[Any] = [None] * size
-    dist.all_gather_object(texts, json.dumps(value), group=_control())
+    dist.all_gather_object(texts, json.dumps(value), group=control())
     return [json.loads(text) for text in texts]
 
 
@@ -335,7 +336,7 @@ def gather_numbers(values: list[float]) -> torch.Tensor:
     if size == 1:
         return row[None]
     rows = [torch.empty_like(row) for _ in range(size)]
-    dist.all_gather(rows, row, group=_control())
+    dist.all_gather(rows, row, group=control())
     return torch.stack(rows)
 
 
@@ -362,7 +363,7 @@ def tensors_from_leader(tensors: list[torch.Tensor]) -> None:
     if current().size > 1:
         for tensor in tensors:
             on_host = tensor.detach().cpu().contiguous()
-            dist.broadcast(on_host, 0, group=_control())
+            dist.broadcast(on_host, 0, group=control())
             tensor.detach().copy_(on_host)
 
 
@@ -370,7 +371,7 @@ def bytes_from_leader(payload: bytes | None) -> bytes:
     if current().size == 1:
         return payload or b""
     box = [payload]
-    dist.broadcast_object_list(box, 0, group=_control())
+    dist.broadcast_object_list(box, 0, group=control())
     return box[0] or b""
 
 
