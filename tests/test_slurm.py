@@ -32,7 +32,7 @@ def test_the_sbatch_example_saves_requeues_and_finishes(dataset, tmp_path):
     script, run = tmp_path / "train.sbatch", tmp_path / "run"
     script.write_text("".join(line for line in lines if "--gpus" not in line))
     flags = as_flags({"dataset_dir": dataset, "output_dir": run, **harness.TINY, "epochs": 4})
-    size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]
+    size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--mem-per-cpu=2G"]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     job = call(
         "sbatch", "--parsable", *size, script, catalogue.find("dynunet_ddp"), *flags, cwd=tmp_path, env=environment

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 CORES_PER_RANK = 12
+# A job's memory also bounds its page cache, which holds the cases, and a site's default is often small.
+GIGABYTES_PER_CORE = 4
 TEMPLATE = """\
 #!/bin/bash
 # Options given to sbatch, such as --partition and --time, win over these.
@@ -14,6 +16,7 @@ TEMPLATE = """\
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 {gpus}#SBATCH --cpus-per-task={cores}
+#SBATCH --mem-per-cpu={memory}G
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
@@ -45,6 +48,7 @@ def script(bundle: str, root: Path, names: Sequence[str], ranks: int, at_once: i
         limit=f"%{at_once}" if at_once else "",
         gpus=f"#SBATCH --gpus-per-node={ranks}\n" if on_gpus else "",
         cores=CORES_PER_RANK * ranks,
+        memory=GIGABYTES_PER_CORE,
         names=shlex.join(names),
         folder=shlex.quote(str(Path.cwd())),  # the options' paths may be relative
         command=shlex.join([*command, "--nproc", str(ranks)]),
