@@ -14,6 +14,7 @@ COMMANDS = {
     "copy": ("catalogue.copy", "BUNDLE DIR", "Copy a bundle, to edit it."),
     "check": ("check.check", "DATA", "List a dataset's problems, and show its plan."),
     "cache": ("cache.cache", "[list|build|prune]", "Look at, fill or prune the cache."),
+    "doctor": ("running.doctor.doctor", "[--nproc N]", "Try everything that a run needs from this machine or job."),
     "launch": ("launch.launch", "BUNDLE", "Run a bundle on several ranks of this machine."),
     "folds": ("folds.folds", "BUNDLE", "Cross-validate, or run a list of experiments, on the devices at hand."),
     "scale": ("scale.scale", "BUNDLE", "Measure which use of this machine finishes sooner."),

@@ -1,0 +1,85 @@
+"""What a rank has, as lines for a bug report. Nothing here needs a working GPU or another rank."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import torch
+
+import rankwise
+from rankwise.errors import UserError
+from rankwise.runtime import resources, world
+
+SETTINGS = (
+    *("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_", "MASTER_", "OMP_NUM_THREADS", "SLURM_JOB_ID"),
+    *("SLURM_CPUS_PER_TASK", "SLURM_MEM_PER_", "SLURM_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
+)
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def _disk(folder: Path) -> str:
+    try:
+        existing = next(path for path in (folder, *folder.parents) if path.exists()).resolve()
+        usage = shutil.disk_usage(existing)
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((mounts[path] for path in (existing, *existing.parents) if path in mounts), "an unknown file system")
+    return f"{_size(usage.free)} free of {_size(usage.total)}, on {kind}"
+
+
+def _driver() -> str:
+    if not shutil.which("nvidia-smi"):
+        return "none found (no nvidia-smi)"
+    query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+    done = subprocess.run(query, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    return "; ".join(dict.fromkeys(filter(None, done.stdout.splitlines()))) or f"nvidia-smi gave {done.returncode}"
+
+
+def _torch_build() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"{torch.__version__}, a CPU build"
+    parts = [torch.__version__, f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"]
+    if torch.distributed.is_nccl_available():
+        parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
+    return ", ".join([*parts, *filter(None, [" ".join(torch.cuda.get_arch_list())])])
+
+
+def _device(option: str) -> str:
+    try:
+        device = resources.choose_device(option)
+        if device.type != "cuda":
+            return f"{device} ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+        card = torch.cuda.get_device_properties(device)
+    except (UserError, RuntimeError, AssertionError) as error:  # the check of the devices gives the remedy
+        return f"{option} is unusable: {str(error).strip().splitlines()[0]}"
+    seen = f"{torch.cuda.device_count()} visible"
+    return f"{device} ({seen}): {card.name}, sm_{card.major}{card.minor}, {_size(card.total_memory)}, GPU-{card.uuid}"
+
+
+def describe_rank(device: str, cache_dir: Path) -> str:
+    me, quota = world.current(), resources.cpu_quota()
+    packages = ", ".join(f"{name} {version(name)}" for name in ("monai", "pytorch-ignite", "numpy"))
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(SETTINGS)]
+    rows = {
+        "host": f"{socket.gethostname()}, {platform.platform()}",
+        "device": _device(device),
+        "driver": _driver(),
+        "torch": _torch_build(),
+        "software": f"rankwise {rankwise.__version__}, Python {platform.python_version()}, {packages}",
+        "cores": f"{len(resources.affinity())} of {os.cpu_count()}" + (f", quota {quota:g}" if quota < 1e9 else ""),
+        "memory": f"{_size(resources.available_memory_bytes())} available of {_size(psutil.virtual_memory().total)}",
+        "/dev/shm": _disk(Path("/dev/shm")),
+        "cache": f"{cache_dir}: {_disk(cache_dir)}",
+        "settings": " ".join(settings) or "none",
+    }
+    launcher = f", started by {me.launcher}" if me.launcher else ""
+    return "\n".join([f"Rank {me.rank} of {me.size}{launcher}", *(f"  {name:<10}{row}" for name, row in rows.items())])
