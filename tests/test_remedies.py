@@ -115,6 +115,21 @@ def test_the_hosts_memory_is_not_the_devices(allocate):
     assert failure.describe(caught.value).splitlines()[-1].startswith("Out of host memory. Ask the queue")
 
 
+def test_memory_that_runs_out_in_caching_does_not_blame_the_batch():
+    class Cases(torch.utils.data.Dataset):
+        def prepare(self):
+            raise MemoryError("Unable to allocate 9.00 GiB for an array")
+
+    class Trainer:
+        def run(self):
+            Cases().prepare()
+
+    with pytest.raises(MemoryError) as caught:
+        Trainer().run()
+    assert "Preprocessing a case" in failure.describe(caught.value)
+    assert "micro_batch_size" not in failure.describe(caught.value)
+
+
 def test_a_port_that_is_taken():
     with socket.create_server(("", 0)) as holder, pytest.raises(RuntimeError) as caught:
         TCPStore("127.0.0.1", holder.getsockname()[1], 1, True, timedelta(seconds=5))

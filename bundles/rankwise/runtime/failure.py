@@ -72,6 +72,8 @@ def die(message: str, *, first: bool) -> NoReturn:
     path = world.error_file()
     if not first and world.current().size > 1:
         time.sleep(HEAD_START_SECONDS)
+    elif world.current().is_leader and world.board():
+        time.sleep(HEAD_START_SECONDS / 2)  # the board may go with us, and the others have yet to read the cause
     if path:
         report = {"message": message, "extraInfo": {"py_callstack": message, "timestamp": str(int(time.time()))}}
         with suppress(OSError), open(path, "w") as file:

@@ -24,7 +24,10 @@ MORE_MEMORY = {
     GPU_MEMORY: "nvidia-smi shows whether another process holds some.",
     HOST_MEMORY: "Ask the queue for more (--mem), or lower num_workers.",
 }
+# By the class that was at work.
 LESS_MEMORY = {
+    "Dataset": "Preprocessing a case needs more than is free.",
+    "_BaseDataLoaderIter": "A loader worker needs more than is free.",
     "Trainer": "Lower micro_batch_size, which changes no result; for Swin UNETR also set gradient_checkpointing. "
     "If one patch is too much, lower patch_size or gpu_memory_gb.",
     "Evaluator": "Validating or predicting this case needs more than is free. Use a machine with more, "
@@ -101,8 +104,8 @@ RULES = [
 ]
 
 
-def _engine(chain: list[BaseException]) -> str:
-    """Whether a MONAI Trainer or Evaluator was at work. Validation runs inside the trainer, so the innermost counts."""
+def _at_work(chain: list[BaseException]) -> str:
+    """Caching and validation run inside the trainer, so the innermost class counts."""
     frames = [frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__)]
     names = [base.__name__ for frame in frames for base in type(frame.f_locals.get("self")).__mro__]
     return next((name for name in reversed(names) if name in LESS_MEMORY), "")
@@ -116,7 +119,7 @@ def rewrite(error: BaseException, chain: list[BaseException]) -> str | None:
         telling = [line for line in lines if re.search(cause, line, re.I)]
         if telling and re.search(source, text, re.I):
             if remedy in MORE_MEMORY:
-                remedy = " ".join(filter(None, (remedy, LESS_MEMORY.get(_engine(chain)), MORE_MEMORY[remedy])))
+                remedy = " ".join(filter(None, (remedy, LESS_MEMORY.get(_at_work(chain)), MORE_MEMORY[remedy])))
             announced = [line for before, line in pairwise(lines) if before.endswith(("Last error:", "raised:"))]
             return "\n".join(dict.fromkeys([lines[0], *announced, telling[0], remedy]))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -91,7 +91,8 @@ class Watchdog:
             progress = pulse.beats if self.shared_progress is None else self.shared_progress
             stuck, self.seen_progress = progress == self.seen_progress, progress
             if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if self.has_unsaved_work else 2.0):
-                self.fail("The launcher died. Run the same command again to continue.", True)
+                who = "The launcher died" if self.launcher != -1 else "Rank 0, the launcher or the network failed"
+                self.fail(f"{who}. Run the same command again to continue.", True)
             if self._lasted("stopping", bool(pulse.stop_reason) and not self.has_unsaved_work, UNSAVED_STOP_SECONDS):
                 self.stop_now(str(pulse.stop_reason))
             if wait := pulse.wait:

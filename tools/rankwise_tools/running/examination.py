@@ -84,8 +84,9 @@ class Examination:
     def _examine(self) -> None:
         settings = self.settings
         self._introduce()
-        self.name = "devices"
+        self.name = "start-up"
         device = startup.join(settings.device, settings.backend)
+        self.name = "devices"
         size, backend = world.current().size, world.backend()
         cores = resources.share().cores
         threads, workers = resources.divide_cores(cores, device, settings.num_workers)
