@@ -4,6 +4,7 @@ import logging
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from rankwise.datalist.data import Data
 from rankwise.datalist.listing import Problem
 from rankwise.errors import UserError
 from rankwise.files import size_text
+from rankwise.handlers.weights import ModelSaver
+from rankwise.plan import chain
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.plan import Plan
 from rankwise.runtime import failure
@@ -72,7 +75,7 @@ def _plan(plan: Plan, network: Any) -> Rows:
 
 
 def _cache(config: ConfigParser, plan: Plan, problems: list[Problem]) -> Rows:
-    dataset = config.get_parsed_content("train::dataset")
+    dataset = config.get_parsed_content("train::dataloader").dataset
     if not dataset.enabled:
         yield "mode", "off"
         return
@@ -101,6 +104,12 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
         data.part("train")
     check_patch_size(network, plan.patch_size)
     config.get_parsed_content("train::trainer")
+    savers = [handler for handler in config.get_parsed_content("train::handlers") if isinstance(handler, ModelSaver)]
+    plan = replace(plan, chain=savers[0].chain) if savers else plan
+    if plan.chain and plan.chain != chain.stock(plan.bundle):
+        steps = (str(step.get("_target_")).rpartition(".")[2] for step in plan.chain)
+        sections["Plan"].append(("preprocessing", ", ".join(steps)))
+        config.get_parsed_content("validate::dataloader").preprocessing(dict(data.everything[0]))
     return plan
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from rankwise.errors import UserError
 from rankwise.files import atomic
+from rankwise.model.preprocessing import Preprocessing
 from rankwise.networks.heads import heads_of
 from rankwise_tools.trained import Trained, find_models
 
@@ -86,6 +88,10 @@ def _export(model: Trained, formats: list[str], folder: Path) -> None:
     if model.plan.labels is None:
         raise UserError(f"{model.folder} is a pre-trained encoder, which predicts nothing. Export a fine-tuned run.")
     network = _Logits(model.network()[0]).eval()
+    try:
+        Preprocessing.of(model.plan)
+    except UserError as error:
+        print(f"Warning: {error}", file=sys.stderr)
     shape = (1, model.plan.in_channels, *model.plan.patch_size)
     example, unseen = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     expected = network(unseen)

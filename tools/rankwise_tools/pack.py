@@ -6,12 +6,14 @@ import sys
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import rankwise
 from rankwise.errors import UserError
 from rankwise.files import atomic, read_json, size_text
+from rankwise.plan import chain
 from rankwise_tools import catalogue, model_card
 from rankwise_tools.own_code import Code, texts_in
 from rankwise_tools.packed_configs import packed_configs
@@ -112,7 +114,9 @@ def _contents(
     checkpoints = [f"{folder}/model.pt" for folder in folders]
     configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
     plans = {f"{folder}/plan.json": model.plan for folder, model in zip(folders, models, strict=True)}
-    written = {**configs, **{path: {"network": plan.network} for path, plan in plans.items()}}
+    if overlay and "inference.json" in configs and any("preprocessing" in id for id in read_json(Path(overlay))):
+        plans = {path: replace(plan, chain=chain.of_config(configs["inference.json"])) for path, plan in plans.items()}
+    written = {**configs, **{path: {"network": plan.network, "chain": plan.chain} for path, plan in plans.items()}}
     code = Code(models[0].python_path)
     code.add_config(written)
     _refuse_leaks(models, written, code)

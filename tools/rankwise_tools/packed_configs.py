@@ -74,6 +74,10 @@ def _inference(config: Config, base: Config, training: Config, needs_network_def
     )
     ids = {*PREDICTING, *_import_ids(training)}
     config = config | {id: ran[id] for id in sorted(ids) if id in ran and ran[id] != before.get(id)}
+    for id in sorted(ids & config.keys() & training.keys()):
+        if id in _references(config[id]):  # validation added to the one at the top, whose id it now takes
+            config[id] = json.loads(re.sub(rf"@{id}\b", f"@base_{id}", json.dumps(config[id])))
+            config[f"base_{id}"] = training[id]
     if needs_network_def:
         config["network_def"] = training["network_def"]
     while missing := (_references(config) - config.keys()) & (training.keys() - LOCAL):

@@ -57,19 +57,16 @@ class Preprocessing(Compose):
 
     def _compare_with(self, specs: chain.Chain) -> None:
         ours = [step for step in self.steps if not is_random(step)]
-        theirs = []
-        for spec in specs:
-            try:
-                theirs.append(build_transform(spec, self.plan))
-            except UserError:  # then only the config can supply it, and only its class can be compared
-                name = str(spec.get("_target_", "")).rpartition(".")[2]
-                if not name:
-                    return
-                alike = [step for step in ours if name_of(step) == name and all(step is not t for t in theirs)]
-                if not alike:
-                    raise
-                planned = _states(theirs)
-                theirs.append(next((step for step in alike if _states([step])[0] not in planned), alike[0]))
+        theirs = [_built(spec, self.plan) for spec in specs]
+        planned = _states([step for step in theirs if not isinstance(step, UserError)])
+        spare = [step for step, state in zip(ours, _states(ours), strict=True) if state not in planned]
+        for index, error in enumerate(theirs):
+            if isinstance(error, UserError):  # only the config can supply it, and only its class can be compared
+                if not (name := specs[index].get("_target_", "").rpartition(".")[2]):
+                    return  # an expression of an early run, which may stand for any number of steps
+                if name not in (names := [name_of(step) for step in spare]):
+                    raise error
+                theirs[index] = spare.pop(names.index(name))
         if found := _difference(ours, theirs):
             logger.warning("The config's preprocessing takes effect, though unlike the plan's it %s.", found)
         else:
@@ -92,11 +89,17 @@ class Preprocessing(Compose):
             for step in self.steps
         ]
         for spec in specs:
-            try:
-                build_transform(spec, self.plan)
-            except UserError as error:
+            if isinstance(error := _built(spec, self.plan), UserError):
                 logger.warning("%s", error)
         return copy.deepcopy(specs)
+
+
+def _built(spec: dict[str, Any], plan: Plan) -> Any:
+    """The step, or the error that says why the plan alone cannot give it."""
+    try:
+        return build_transform(spec, plan)
+    except UserError as error:
+        return error
 
 
 def _flattened(transform: Any) -> Iterator[Callable]:

@@ -22,7 +22,9 @@ from monai.transforms import (
 
 from rankwise.errors import UserError
 from rankwise.transforms import grid
+from rankwise.transforms.batched import reseeders
 from rankwise.transforms.preprocess import Compactd, Item
+from rankwise.transforms.sample import on_grid
 
 SPATIAL_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
 UNTRACKED = (GridDistortiond, GridPatchd, GridSplitd, Transposed)  # they move voxels and leave the affine as it was
@@ -71,8 +73,7 @@ class Step(Transform):
             return item
         if np.array_equal(whole := item["label"].astype(label.dtype), item["label"]):
             item["label"] = whole
-        is_stale = item.get("foreground") is data.get("foreground") and not np.array_equal(label, item["label"])
-        if self.compact and is_stale:
+        if self.compact and not np.array_equal(label, item["label"]):
             item["foreground"] = self.compact(item)["foreground"]
         return item
 
@@ -92,7 +93,7 @@ class Step(Transform):
 
     def _change(self, data: Mapping[str, Any]) -> Item:
         shape, geometry = data["image"].shape[1:], copy.deepcopy(data["geometry"])
-        item = _as_numpy(self._one(dict(data)), grid.volumes(data))
+        item = _as_numpy(self._one(dict(data)))
         is_recorded = grid.extent(item.setdefault("geometry", geometry)) != grid.extent(geometry)
         is_ours = type(self.transform).__module__.startswith("rankwise.")
         if self.is_undone and item["image"].shape[1:] != shape and not (is_recorded or is_ours):
@@ -104,7 +105,7 @@ class Step(Transform):
         return item
 
     def _move(self, data: Mapping[str, Any]) -> Item:
-        keys, shape = grid.volumes(data), data["image"].shape[1:]
+        keys, shape = list(on_grid(data, 3)), data["image"].shape[1:]
         affine = grid.affine(data["geometry"], shape)
         arrays = {key: np.array(data[key], np.float32, order="C") for key in keys}
         item = self._one({**data, **{key: MetaTensor(array, affine=affine.copy()) for key, array in arrays.items()}})
@@ -119,7 +120,7 @@ class Step(Transform):
         geometry = grid.moved(old, shape, new, np.linalg.solve(affine, image.affine.numpy()))
         if geometry is None and self.is_undone:
             raise UserError(CANNOT_UNDO.format(self.name))
-        item = _as_numpy({**item, "geometry": geometry or grid.moved(old, shape, new, np.eye(4))}, keys)
+        item = _as_numpy({**item, "geometry": geometry or grid.moved(old, shape, new, np.eye(4))})
         if not item["image"].size:
             raise UserError(f"{self.name} leaves nothing of {data.get('name', 'an image')}. Check its arguments.")
         if "label" in keys and data["label"].dtype.kind in "iu":
@@ -133,8 +134,8 @@ class Step(Transform):
         return item
 
 
-def _as_numpy(item: Item, keys: list[str]) -> Item:
-    tensors = {key: item[key] for key in keys if isinstance(item.get(key), torch.Tensor)}
+def _as_numpy(item: Item) -> Item:
+    tensors = {key: value for key, value in on_grid(item, 3).items() if isinstance(value, torch.Tensor)}
     return item | {key: tensor.as_subclass(torch.Tensor).numpy(force=True) for key, tensor in tensors.items()}
 
 
@@ -144,6 +145,7 @@ class TrainingStep(Step, Randomizable):
     is_undone = False
 
     def set_random_state(self, seed: int | None = None, state: Any = None) -> "TrainingStep":
-        if isinstance(self.transform, Randomizable):
-            self.transform.set_random_state(seed, state)
+        super().set_random_state(seed, state)
+        for reseed in [Randomizable.R.seed, *reseeders(self.transform, set())]:
+            reseed(int(self.R.randint(2**31)))
         return self

@@ -12,6 +12,7 @@ from nibabel import orientations
 
 from rankwise.datalist.images import Volume
 from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.transforms.grid import filling_box
 
 SIDE_PIXELS = 288
 OPACITY = 0.45
@@ -56,7 +57,8 @@ def cut(case: Mapping[str, Any], labels: Labels) -> Slice:
     turn = orientations.ornt_transform(*map(orientations.axcodes2ornt, (geometry["orientation"], "RAS")))
     grids = [Volume(case[key][None], np.array(geometry["affine"])) for key in ("truth", "pred")]
     box = tuple(slice(*side) for side in geometry["box"])
-    arrays = [np.asarray(case["image"][0]), *(grid.oriented(geometry["orientation"]).array[0][box] for grid in grids)]
+    arrays = [filling_box(np.asarray(case["image"][0]), geometry)]
+    arrays += [grid.oriented(geometry["orientation"]).array[0][box] for grid in grids]
     image, truth, prediction = (orientations.apply_orientation(array, turn) for array in arrays)
     spacing = np.array(grids[0].oriented("RAS").spacing)
     axis = int(spacing.argmax()) if spacing.max() > 2 * spacing[2] else 2

@@ -5,6 +5,7 @@ a function that only does arithmetic, and `{"_opaque_": TEXT}` marks what JSON c
 """
 
 import ast
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -84,8 +85,24 @@ def of_format_1(path: Path, bundle: str) -> Chain | None:
         content = read_json(file) if file.is_file() else {}
         config = content.get("config", {}) if file.name == "run.json" else content
         if "preprocessing" in config:
-            return _flattened(as_data(_described(config["preprocessing"], config)))
+            # Those runs left out a random step or a function, and all that followed it.
+            parts = of_config(config, flatten=False)
+            return _flattened(list(itertools.takewhile(lambda part: not any(map(_is_random, _flattened(part))), parts)))
     return stock(bundle)
+
+
+def of_config(config: dict[str, Any], flatten: bool = True) -> Chain:
+    """The `preprocessing` of a config that is not running."""
+    whole = as_data(_described(config["preprocessing"], config))
+    parts = whole.get("transforms") if isinstance(whole, dict) and not flatten else None
+    return parts if isinstance(parts, list) else _flattened(whole)
+
+
+def _is_random(step: dict[str, Any]) -> bool:
+    name = str(step.get("_target_", "")).rpartition(".")[2]
+    return bool(
+        re.match(r"Rand[A-Z]|RandomOrder$|(One|Some)Of$", name) or re.match(r"lambda ", step.get("_opaque_", ""))
+    )
 
 
 def _described(value: Any, config: dict[str, Any]) -> Any:

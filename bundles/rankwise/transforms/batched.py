@@ -51,7 +51,7 @@ class Slot:
         if self.seed is None:
             yield
             return
-        for reseed in _reseeders(transform, set()):
+        for reseed in reseeders(transform, set()):
             reseed(derive(self.seed, next(self.seeded), 1))
         if not self.restores:
             set_seeds(derive(self.seed))
@@ -68,7 +68,7 @@ class Slot:
             self.restores.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
 
 
-def _reseeders(value: Any, seen: set[int]) -> Iterator[Callable[[int], Any]]:
+def reseeders(value: Any, seen: set[int]) -> Iterator[Callable[[int], Any]]:
     """A function for each generator in a transform, at any depth. Wrappers need not pass a seed on."""
     if id(value) in seen or inspect.isclass(value):
         return
@@ -92,7 +92,7 @@ def _reseeders(value: Any, seen: set[int]) -> Iterator[Callable[[int], Any]]:
     elif callable(value):
         inner = getattr(value, "__dict__", {}).values()
     for part in inner:
-        yield from _reseeders(part, seen)
+        yield from reseeders(part, seen)
 
 
 def _is_ours(transform: Callable) -> bool:

@@ -83,3 +83,13 @@ def view(case: np.ndarray, geometry: Geometry) -> np.ndarray:
     inside = case[tuple(slice(*side) for side in geometry["box"])]
     turned = inside.transpose(*(axis for axis, _, _ in spans), *range(3, case.ndim))
     return turned[tuple(slice(None, None, 1 if start < stop else -1) for _, start, stop in spans)]
+
+
+def filling_box(array: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """A preprocessed channel as an array that fills the box and has the case's axes, by nearest neighbour."""
+    if "extent" not in geometry:
+        return array
+    where = zip(positions(geometry, array.shape), array.shape, strict=True)
+    case = np.zeros(geometry["shape"], array.dtype)
+    view(case, geometry)[...] = array[np.ix_(*(at.round().astype(int).clip(0, size - 1) for at, size in where))]
+    return case[tuple(slice(*side) for side in geometry["box"])]
