@@ -81,7 +81,7 @@ def test_other_options_predict_again_and_nobodys_image_is_overwritten(predict, t
     predict().succeed()
     shutil.copy(tmp_path / "in/b.nii.gz", tmp_path / "out")
     job = predict(overlap=0.25)
-    assert "Wrote 1 predictions" in job.output
+    assert "Wrote 1 prediction to" in job.output
     assert re.search("b: .* is no prediction. Choose another output_dir", job.error)
     assert (tmp_path / "out/b.nii.gz").read_bytes() == (tmp_path / "in/b.nii.gz").read_bytes()
     before = stamps(tmp_path / "in")

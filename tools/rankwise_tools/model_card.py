@@ -24,10 +24,9 @@ def measured(models: Sequence[Trained]) -> Scores | None:
         method = "Each case was predicted by the one fold that did not train on it; the ensemble was not scored."
         method += " Keeping only the largest component was chosen on the same cases." if is_postprocessed else ""
         return {**scores.summarise(scores.read_table(table)), "method": method}
-    validations = [record for record in read_records(models[0].folder) if record.get("mean_dice") is not None]
-    if models[0].is_fold or not validations:
+    best = scores.best_of([record for record in read_records(models[0].folder) if record["kind"] == "validation"])
+    if models[0].is_fold or not best or best.get("mean_dice") is None:
         return None
-    best = max(validations, key=lambda record: record["mean_dice"])
     return {**best, "method": f"These validation cases also chose the epoch ({best['epoch']}), which flatters them."}
 
 

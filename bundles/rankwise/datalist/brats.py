@@ -31,8 +31,12 @@ def _last_word(path: str | Path) -> str:
     return re.split(r"[-_]", stem(path))[-1].lower()
 
 
+def modality_of_file(path: str | Path) -> str | None:
+    return modality(_last_word(path))
+
+
 def has_named_files(case: Case) -> bool:
-    return sorted(str(modality(_last_word(path))) for path in case.image) == sorted(MODALITIES)
+    return sorted(str(modality_of_file(path)) for path in case.image) == sorted(MODALITIES)
 
 
 def _own_files(folder: Path) -> dict[str, list[Path]]:
@@ -75,7 +79,7 @@ def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
     declared = [modality(name) for name in listing.channels or ()]
     kept, assumed = [], False
     for case in listing.cases:
-        names = [modality(_last_word(path)) for path in case.image]
+        names = [modality_of_file(path) for path in case.image]
         if not all(names):
             assumed |= len(case.image) == 1 and not declared
             names = declared or (list(DECATHLON_ORDER) if len(case.image) == 1 else [])
@@ -95,6 +99,14 @@ def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
         listing.problems.append(Problem("dataset", message, is_error=False))
     listing.cases = kept
     listing.description = {**listing.description, "channel_names": list(wanted)}
+
+
+def match_channels(listing: Listing, wanted: Sequence[str]) -> None:
+    """Where any data names the `wanted` channels in another order, reorder them."""
+    have, want = ([modality(name) or name.lower() for name in names] for names in (listing.channels or (), wanted))
+    if have != want and sorted(have) == sorted(want) and len(set(want)) == len(want):
+        for case in listing.cases:
+            case.channels = [have.index(name) for name in want]
 
 
 def _coding_by_names(listing: Listing) -> set[str]:

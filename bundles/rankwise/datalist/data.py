@@ -88,17 +88,10 @@ class Data:
         if self.kind == "brats":
             brats.order_modalities(listing, self.model_channels or brats.MODALITIES)
         elif self.model_channels:
-            self._match_channels(listing, self.model_channels)
+            brats.match_channels(listing, self.model_channels)
         listing.problems += checks.repeated_names(listing.cases)
         splits.assign_groups(listing.cases, options.group_pattern)
         return listing
-
-    def _match_channels(self, listing: Listing, wanted: list[str]) -> None:
-        """Where the data names the model's channels in another order, reorder them."""
-        have, want = ([brats.modality(n) or n.lower() for n in names] for names in (listing.channels or (), wanted))
-        if have != want and sorted(have) == sorted(want) and len(set(want)) == len(want):
-            for case in listing.cases:
-                case.channels = [have.index(name) for name in want]
 
     @cached_property
     def inspection(self) -> Inspection:

@@ -63,6 +63,27 @@ class Volume:
         return f"shape {self.shape}, {self.axcodes}, spacing {self.spacing}, affine {affine}"
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """A nibabel image in the place of a path."""
+
+    image: Any
+
+    def __repr__(self) -> str:
+        return str(self.image.get_filename() or "the nibabel image")
+
+    def __deepcopy__(self, memo: Any) -> "InMemory":
+        return self
+
+
+def to_nifti(array: np.ndarray, affine: Any) -> nib.Nifti1Image:
+    image = nib.Nifti1Image(array, np.array(affine))
+    image.set_qform(np.array(affine), "scanner")
+    image.set_sform(np.array(affine), "scanner")
+    image.header.set_xyzt_units("mm")
+    return image
+
+
 def _closest_axes(affine: np.ndarray) -> np.ndarray:
     """nibabel's `io_orientation`, but the same for any order in which the axes are stored, even at 45 degrees."""
     directions = TIE_BREAKER @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
@@ -77,7 +98,7 @@ def to_stored_order(array: np.ndarray, axcodes: str, affine: np.ndarray) -> np.n
     return orientations.apply_orientation(array, turn)
 
 
-def _check_size(path: Path, shape: Sequence[int]) -> None:
+def _check_size(path: object, shape: Sequence[int]) -> None:
     if math.prod(shape) > MOST_VALUES:
         raise UserError(f"{path} claims a shape of {tuple(shape)}; the limit is {MOST_VALUES:,} values. Crop it.")
 
@@ -119,9 +140,14 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
         array = np.asanyarray(image.dataobj)
         while body.read(2**20):  # gzip compares its checksum only at the end
             pass
-    if array.dtype.names:  # RGB
-        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
     return array, image.affine
+
+
+def _read_memory(source: InMemory, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+    if source.image.affine is None:
+        raise UserError(f"{source} has no affine, so its spacing and orientation are unknown. Give it one.")
+    _check_size(source, source.image.shape)
+    return np.asanyarray(source.image.dataobj), source.image.affine
 
 
 def _check_compression(path: Path) -> None:
@@ -192,12 +218,14 @@ def _slice_step(path: Path, positions: Sequence[str]) -> np.ndarray:
     return np.asarray(step)
 
 
-def read_volume(path: str | Path, header_only: bool = False) -> Volume:
+def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volume:
     """Read one file or DICOM folder. With `header_only`, only the array's shape is meaningful."""
-    path = Path(path)
-    if not os.path.exists(path):
-        raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
-    reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
+    reader: Any = _read_memory
+    if not isinstance(path, InMemory):
+        path = Path(path)
+        if not os.path.exists(path):
+            raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
+        reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
     try:
         array, affine = reader(path, header_only)
     except (UserError, MemoryError):
@@ -207,6 +235,8 @@ def read_volume(path: str | Path, header_only: bool = False) -> Volume:
     except Exception as error:  # the readers answer a damaged file with a dozen kinds
         cause = " ".join(str(error).split())[-200:]
         raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
+    if array.dtype.names:  # RGB
+        array = np.stack([array[name] for name in array.dtype.names], axis=-1)
     if array.ndim < 3 or array.size == 0 or sum(size > 1 for size in array.shape[3:]) > 1 or array.dtype.kind == "c":
         raise UserError(f"{path} is not a 3D volume of real numbers: it is {array.dtype} {array.shape}. Convert it.")
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:

@@ -1,42 +1,91 @@
 """Evaluators: each rank goes through its own cases, and all ranks fire the same events, even with no case."""
 
-import itertools
-import warnings
-from collections.abc import Callable, Sequence
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from ignite.engine import Events
+from ignite.engine import EventEnum, Events
 from monai.engines import SupervisedEvaluator
+from monai.engines.utils import default_metric_cmp_fn
+from monai.handlers import PostProcessing
 from monai.inferers import Inferer
 from monai.networks import eval_mode
-from torch import Tensor, nn
+from monai.utils import ensure_tuple, is_scalar
+from torch import nn
+from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
-from rankwise.engine.gradient import autocast
-from rankwise.engine.inferer import SlidingWindow
+from rankwise.datalist.listing import Problem
+from rankwise.engine.case_list import CaseList
+from rankwise.engine.metrics import attach_metrics, direction, plain
 from rankwise.engine.objective import Objective
+from rankwise.engine.stock import ByRank
+from rankwise.errors import UserError
 from rankwise.job import Job
+from rankwise.model import zoo
+from rankwise.model.predictor import Predictor
 from rankwise.networks.accelerate import accelerate
-from rankwise.networks.heads import heads_of
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
+from rankwise.runtime.devices import autocast
 from rankwise.runtime.seeds import derive
 from rankwise.sampling.cases import CaseLoader
 from rankwise.sampling.samples import Stages
 
+logger = logging.getLogger(__name__)
+
+Metrics = Mapping[str, Any] | None
+
+
+class EvaluationEvents(EventEnum):
+    """For work that others build on, wherever its handler stands in the list."""
+
+    LOADING = "loading"  # before STARTED
+    READY = "evaluator_ready"  # after STARTED: the weights are loaded, and no case is dealt yet
+    CASES_DONE = "cases_done"  # before EPOCH_COMPLETED
+
 
 class _CaseEvaluator(SupervisedEvaluator):
-    """`state.batch` is one case. `state.metrics["score"]` ends up higher for a better model."""
+    """`state.batch` and `state.output` are one case, as a `CaseList`.
+
+    At the end, `state.summary` is the validation's record, and `state.metrics["score"]` is higher for a better model.
+    """
 
     def __init__(
-        self, job: Job, planner: Planner, val_data_loader: CaseLoader, network: nn.Module, val_handlers: Sequence[Any]
+        self,
+        job: Job,
+        planner: Planner,
+        val_data_loader: CaseLoader,
+        network: nn.Module,
+        key_val_metric: Metrics,
+        additional_metrics: Metrics,
+        metric_cmp_fn: Callable | None,
     ) -> None:
-        super().__init__(job.device, val_data_loader, network, decollate=False)  # type: ignore[arg-type]
-        self.job, self.planner, self.loader = job, planner, val_data_loader
+        super().__init__(job.device, val_data_loader, network, event_names=[EvaluationEvents], decollate=False)  # type: ignore[arg-type]
+        self.job, self.planner, self.loader, self.plan = job, planner, val_data_loader, val_data_loader.plan
         self.other_networks: list[nn.Module] = []  # the rest of an ensemble
-        self._register_handlers(val_handlers)
+        attach_metrics(self, key_val_metric, additional_metrics)
+        self.key, self.metric_cmp_fn = self.state.key_metric_name, metric_cmp_fn or default_metric_cmp_fn
+        self.sign, self.best_score = direction(self.metric_cmp_fn), -math.inf
+        if self.sign < 0 and not self.key:
+            raise UserError("metric_cmp_fn prefers lower values, but there is no key_metric. Set validate#key_metric.")
+        self.loader.reads_truth = bool(key_val_metric or additional_metrics)
+        self.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
+
+    def _register_handlers(self, handlers: Any) -> None:
+        self.handlers = list(ensure_tuple(handlers or ()))
+        if any(isinstance(handler, PostProcessing) for handler in self.handlers):
+            raise UserError("MONAI's PostProcessing handler would change no mask. Put its steps in postprocessing.")
+        ByRank(self.handlers).attach(self)
+
+    @property
+    def listing_problems(self) -> list[Problem]:
+        """What was found wrong with the data before any image was opened."""
+        return self.planner.data.listing.problems
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         """ignite's own loop returns early from an empty loader, and that rank would then miss the gathers."""
@@ -45,38 +94,60 @@ class _CaseEvaluator(SupervisedEvaluator):
             self.planner.confirm()
             state.epoch = state.max_epochs = max(global_epoch, 1)
             state.iteration, state.metrics = 0, {}
+            self.fire_event(EvaluationEvents.LOADING)
             self.fire_event(Events.STARTED)
-            for network in (self.network, *self.other_networks):
-                check_patch_size(network, self.loader.plan.patch_size)
-                accelerate(network, self.job.device)
+            self._set_up()
+            self.fire_event(EvaluationEvents.READY)
             self.loader.prepare()
             state.epoch_length = len(self.loader.indices or ())
             self.fire_event(Events.EPOCH_STARTED)
             with self.job.computing():
-                world.together(self._run_cases)
-                self.fire_event(Events.EPOCH_COMPLETED)
+                state.summary = {"cases": sum(world.together(self._run_cases))}
+                self.fire_event(EvaluationEvents.CASES_DONE)
+            self.fire_event(Events.EPOCH_COMPLETED)
             self.fire_event(Events.COMPLETED)
 
-    def _run_cases(self) -> None:
+    def _run_cases(self) -> int:
+        state, labels = self.state, self.plan.labels
         with eval_mode(self.network, *self.other_networks):
             for case in self.loader:
                 pulse.safe_point()
-                self.state.batch = case
-                self.state.iteration += 1
+                state.batch = CaseList(case, partial(zoo.batch, labels=labels))
+                state.iteration += 1
                 self.fire_event(Events.ITERATION_STARTED)
-                self.state.output = case if "error" in case else self._evaluate(case)
+                result = case if "error" in case else self._evaluate(case)
+                state.output = CaseList(result, partial(zoo.output, labels=labels))
                 self.fire_event(Events.ITERATION_COMPLETED)
-        self.state.batch = self.state.output = None
+        state.batch = state.output = None
+        return int(state.iteration)
+
+    def _summarise(self) -> None:
+        state = self.state
+        state.summary |= state.recorded
+        if self.key:
+            if not is_scalar(value := state.metrics.get(self.key)):
+                raise UserError(
+                    f"The key metric {self.key} is {plain(value)}, not one number. Set its reduction to mean."
+                )
+            state.metrics["score"] = -math.inf if math.isnan(value) else self.sign * float(value)
+            state.summary |= {"key_metric": self.key, "score": plain(state.metrics["score"])}
+        if state.key_metric_name and (state.best_metric_epoch < 0 or state.metrics["score"] > self.best_score):
+            self.best_score = state.metrics["score"]
+            state.best_metric, state.best_metric_epoch = state.metrics[state.key_metric_name], state.epoch
+
+    def _set_up(self) -> None:
+        raise NotImplementedError
 
     def _evaluate(self, case: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
 
 class Evaluator(_CaseEvaluator):
-    """Predicts. `state.output` is the case with `pred`, as `postprocessing` leaves it.
+    """Predicts with its `predictor`. `state.output["pred"]` is the mask, and `state.output[0]` has it one-hot.
 
     Args:
         mirror_axes: average the logits over all mirrorings along these.
+        key_val_metric: as in MONAI; it chooses the best weights in place of mean Dice.
     """
 
     def __init__(
@@ -86,37 +157,35 @@ class Evaluator(_CaseEvaluator):
         val_data_loader: CaseLoader,
         network: nn.Module,
         inferer: Inferer,
-        postprocessing: Callable,
+        postprocessing: Callable | None,
         mirror_axes: Sequence[int] = (),
         val_handlers: Sequence[Any] = (),
+        key_val_metric: Metrics = None,
+        additional_metrics: Metrics = None,
+        metric_cmp_fn: Callable | None = None,
     ) -> None:
-        super().__init__(job, planner, val_data_loader, network, val_handlers)
-        self.inferer = inferer
-        self.restore = postprocessing
-        dims = [2 + axis for axis in mirror_axes]
-        self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
+        super().__init__(job, planner, val_data_loader, network, key_val_metric, additional_metrics, metric_cmp_fn)
+        self.inferer, self.restore, self.mirror_axes = inferer, postprocessing, mirror_axes
+        self._register_handlers(val_handlers)
+        are_stock = all(type(handler).__module__.startswith(("monai.", "ignite.")) for handler in self.handlers)
+        if are_stock and job.task == "train" and not self.key:
+            raise UserError(
+                'Nothing would score the validation. Keep {"_target_": "rankwise.Scorer"} in validate#handlers '
+                "(the key +validate#handlers appends to them), or set validate#key_metric."
+            )
 
-    def _predict(self, windows: Tensor) -> Tensor:
-        total: Any = None
-        networks = [self.network, *self.other_networks]
-        for network, flip in itertools.product(networks, self.flips):
-            with autocast(self.job.device, self.job.precision):
-                output = network(windows.flip(flip) if flip else windows)
-            logits = heads_of(network, output, final_only=True)[0].float()
-            logits = logits.flip(flip) if flip else logits
-            total = logits if total is None else total.add_(logits)
-        count = len(networks) * len(self.flips)
-        return total.div_(count) if count > 1 else total
+    def _set_up(self) -> None:
+        job, networks = self.job, [self.network, *self.other_networks]
+        loads = any("CheckpointLoader" in type(handler).__name__ for handler in self.handlers)
+        if not (loads or job.hosted or job.task == "train"):
+            logger.warning("No handler is a CheckpointLoader, so the option checkpoint gives the network no weights.")
+        self.predictor = Predictor(
+            *(self.plan, networks, self.loader.preprocessing, self.inferer, self.restore, job.device, job.precision),
+            *(self.mirror_axes, job.options.output_coding, job.options.cpu_kernels),
+        )
 
     def _evaluate(self, case: dict[str, Any]) -> dict[str, Any]:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-            image = torch.as_tensor(case["image"])
-        if isinstance(self.inferer, SlidingWindow):
-            logits: Any = self.inferer.lazily(image, self._predict, self.job.device)
-        else:
-            logits = self.inferer(image[None].to(self.job.device, torch.float32, copy=True), self._predict)[0]
-        return dict(self.restore({**case, "pred": logits}))
+        return self.predictor.segment(case)
 
 
 class LossEvaluator(_CaseEvaluator):
@@ -131,13 +200,21 @@ class LossEvaluator(_CaseEvaluator):
         loss_function: Any,
         stages: Stages,
         val_handlers: Sequence[Any] = (),
+        key_val_metric: Metrics = None,
+        additional_metrics: Metrics = None,
+        metric_cmp_fn: Callable | None = None,
     ) -> None:
-        super().__init__(job, planner, val_data_loader, network, ())
+        super().__init__(job, planner, val_data_loader, network, key_val_metric, additional_metrics, metric_cmp_fn)
         self.objective, self.stages = Objective(loss_function), stages
         self.rows: list[Any] = []
         self.add_event_handler(Events.EPOCH_STARTED, lambda: self.rows.clear())
-        self.add_event_handler(Events.EPOCH_COMPLETED, self._score)
+        self.add_event_handler(EvaluationEvents.CASES_DONE, self._score)
         self._register_handlers(val_handlers)
+
+    def _set_up(self) -> None:
+        check_patch_size(self.network, self.plan.patch_size)
+        if self.job.options.cpu_kernels:
+            accelerate(self.network, self.job.device)
 
     def _evaluate(self, case: dict[str, Any]) -> dict[str, Any]:
         seed = derive(case["index"])
@@ -146,13 +223,15 @@ class LossEvaluator(_CaseEvaluator):
             output = self.network(sample["image"][None])
         statistics = self.objective.statistics(output, default_collate([sample["label"]]))
         self.rows.append([case["index"], [[tensor[0].tolist() for tensor in head] for head in statistics]])
-        return case
+        pred = tree_map(lambda part: part[0], output)
+        return {**case, zoo.LEFT_ON_NETWORK_GRID: {"image": sample["image"], "label": sample["label"], "pred": pred}}
 
     def _score(self) -> None:
         rows = [row for _, row in sorted(row for part in world.gather(self.rows) for row in part)]
-        size, total = self.loader.plan.global_batch_size, 0.0
+        size, total = self.plan.global_batch_size, 0.0
         for batch in (rows[start : start + size] for start in range(0, len(rows), size)):
             heads = [tuple(map(torch.tensor, zip(*head, strict=True))) for head in zip(*batch, strict=True)]
             total += float(self.objective.reduce(heads)) * len(batch) / len(rows)
         self.state.metrics |= {"score": -total, "val_loss": total}
+        self.state.key_metric_name = self.key or "val_loss"
         self.state.summary = {"loss": total, "cases": len(rows)}

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from monai.metrics import Cumulative
+from monai.handlers import IgniteMetricHandler, from_engine
+from monai.metrics import Cumulative, CumulativeIterationMetric
 
 from rankwise.errors import UserError
 from rankwise.runtime import world
@@ -24,7 +25,7 @@ def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Ma
     """
     for id, group in (("key_metric", key), ("additional_metrics", additional)):
         if group is not None and not isinstance(group, Mapping):
-            raise UserError(f'{id} needs a name for each metric: {{"val_iou": {{"_target_": "MeanIoU", ...}}}}.')
+            raise UserError(f'{id} needs a name for each metric: {{"val_iou": {{"_target_": "MeanIoUHandler", ...}}}}.')
     key, additional = (
         {name: metric for name, metric in (group or {}).items() if metric is not None} for group in (key, additional)
     )
@@ -32,6 +33,8 @@ def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Ma
     if taken := sorted(metrics.keys() & RECORD_FIELDS | key.keys() & additional.keys()):
         raise UserError(f"The name {taken[0]!r} is taken, in metrics.jsonl or by another metric. Rename the metric.")
     for name, metric in metrics.items():
+        if isinstance(metric, CumulativeIterationMetric):  # `MeanIoU` in a config is this, and not its handler
+            metric = IgniteMetricHandler(metric, output_transform=from_engine(["pred", "label"]))
         if not hasattr(metric, "attach"):
             raise UserError(f"The metric {name} is no handler. Use one of monai.handlers, such as MeanDice.")
         if isinstance(inner := getattr(metric, "metric_fn", None), Cumulative):

@@ -1,6 +1,7 @@
 """Handlers of an evaluator: scoring cases, and writing their predictions."""
 
 import logging
+import uuid
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,17 +12,16 @@ from ignite.engine import Events
 
 from rankwise.datalist import checks
 from rankwise.datalist.images import Volume
-from rankwise.datalist.labels import Labels
 from rankwise.datalist.listing import Problem
-from rankwise.engine.evaluator import Evaluator
+from rankwise.engine.evaluator import EvaluationEvents, Evaluator
 from rankwise.errors import UserError
 from rankwise.outputs import scores
 from rankwise.outputs.metrics import write_records
 from rankwise.outputs.predictions import origin_of, write_prediction
-from rankwise.plan.planner import checkpoints
 from rankwise.runtime import pulse, world
 from rankwise.runtime.spread import Progress
 from rankwise.store import fingerprint
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ class Scorer:
         evaluator.loader.reads_truth = True
         evaluator.add_event_handler(Events.EPOCH_STARTED, self._begin)
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._score)
-        evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._gather)
+        evaluator.add_event_handler(EvaluationEvents.CASES_DONE, self._gather)
+        evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._write)
 
     def _begin(self, evaluator: Evaluator) -> None:
         self.rows, self.scoring = [], deque()
@@ -52,7 +53,7 @@ class Scorer:
 
     def _score(self, evaluator: Evaluator) -> None:
         """Beside a GPU, this goes on while the next cases are predicted."""
-        case, labels = evaluator.state.output, evaluator.loader.plan.labels
+        case, labels = evaluator.state.output, evaluator.plan.labels
         assert labels is not None
         name, prediction, truth = case["name"], case["pred"].copy(order="K"), case["truth"]
         spacing = Volume(truth[None], np.array(case["geometry"]["affine"])).spacing if self.table else None
@@ -72,10 +73,14 @@ class Scorer:
     def _gather(self, evaluator: Evaluator) -> None:
         self._collect(leave=0)
         self.pool.shutdown()
-        state, folder = evaluator.state, evaluator.job.output_dir
+        state = evaluator.state
         state.rows = sorted((row for part in world.gather(self.rows) for row in part), key=lambda row: row["case"])
         state.summary = scores.summarise(state.rows)
         state.metrics["score"] = state.metrics["val_mean_dice"] = state.summary["mean_dice"] or 0.0
+        state.key_metric_name = state.key_metric_name or "val_mean_dice"
+
+    def _write(self, evaluator: Evaluator) -> None:
+        state, folder = evaluator.state, evaluator.job.output_dir
         if self.table and world.current().is_leader:
             scores.write_table(folder / "cases.csv", state.rows)
             if not (folder / "run.json").exists():  # else the file is a training run's
@@ -97,7 +102,7 @@ class PredictionWriter:
 
     def attach(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
-        evaluator.add_event_handler(Events.STARTED, self._begin)
+        evaluator.add_event_handler(EvaluationEvents.READY, self._begin)
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._write)
         evaluator.add_event_handler(Events.COMPLETED, self._finish)
 
@@ -108,19 +113,24 @@ class PredictionWriter:
         return fingerprint.of_item(item, self.model, None)[0]
 
     def _begin(self, evaluator: Evaluator) -> None:
-        options, loader = evaluator.job.options, evaluator.loader
-        weights = [fingerprint.of_file(Path(path), None) for path in checkpoints(options) if Path(path).is_file()]
-        choices = [options.tta, options.overlap, options.output_coding, options.largest_component]
-        self.model = fingerprint.digest(weights, choices, loader.plan.to_json())
+        loader = evaluator.loader
+        self.model = world.from_leader(self._fingerprint)
         self.problems: list[list[Any]] = []
         self.finished, refused = world.from_leader(self._look_at_folder)
-        listed = evaluator.planner.data.listing.problems if self.skip_finished else []
+        listed = evaluator.listing_problems if self.skip_finished else []
         self.known_problems = [*listed, *(Problem(*problem) for problem in refused)]
         if self.skip_finished:
             loader.skipped = {*self.finished, *(problem.case for problem in self.known_problems if problem.is_error)}
         else:
             checks.raise_errors(self.known_problems)
         self.progress = Progress("Predicting", len({*loader.names} - loader.skipped))
+
+    def _fingerprint(self) -> str:
+        try:
+            return self.evaluator.predictor.fingerprint()
+        except fingerprint.NoFingerprint as error:
+            logger.info("Part of the model has no fingerprint (%s), so each run predicts every case.", error)
+            return uuid.uuid4().hex
 
     def _look_at_folder(self) -> tuple[list[str], list[tuple[str, str]]]:
         finished, refused = [], []
@@ -134,29 +144,20 @@ class PredictionWriter:
         return finished, refused
 
     def _write(self, evaluator: Evaluator) -> None:
-        case, plan = evaluator.state.output, evaluator.loader.plan
+        case = evaluator.state.output
         self.progress.advance()
         if "error" in case:
             self.problems.append([case["name"], case["error"], True])
             return
-        spacing, usual = case["geometry"]["spacing"], plan.data.get("median_spacing") or plan.spacing
-        if usual and checks.far_off_spacing(spacing, usual):
-            message = f"its spacing {spacing} mm is far from the training data's {usual}. Do not trust its prediction."
-            self.problems.append([case["name"], message, False])
+        if doubt := evaluator.predictor.doubt_about(case):
+            self.problems.append([case["name"], doubt, False])
         self._wait()
         self.writing = self.writer.submit(self._save, case)
 
     def _save(self, case: dict[str, Any]) -> None:
-        values, labels, coding = (
-            case["pred"],
-            self.evaluator.loader.plan.labels,
-            self.evaluator.job.options.output_coding,
-        )
-        if labels and coding != "auto":
-            values = Labels.of_brats(coding).to_values(labels.to_indices(values))
-        write_prediction(
-            self._path(case["name"]), values, np.array(case["geometry"]["affine"]), self._origin(case["source"])
-        )
+        mask = self.evaluator.predictor.mask_of(case)
+        affine = np.array(case["geometry"]["affine"])
+        write_prediction(self._path(case["name"]), np.asarray(mask.dataobj), affine, self._origin(case["source"]))
 
     def _wait(self) -> None:
         if self.writing:
@@ -172,8 +173,9 @@ class PredictionWriter:
             if not problem.is_error:
                 logger.warning("%s", problem)
         written = self.progress.total - sum(is_error for _, _, is_error in met)
+        there = counted(len(self.finished), "was", "were")
         logger.info(
-            "Wrote %d predictions to %s; %d were there already.", written, evaluator.job.output_dir, len(self.finished)
+            "Wrote %s to %s; %s there already.", counted(written, "prediction"), evaluator.job.output_dir, there
         )
         if failures:
             raise UserError(

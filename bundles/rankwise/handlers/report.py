@@ -76,7 +76,7 @@ class Reporter:
         case = validator.state.output
         with self._harmless():
             if "truth" in case:
-                self.slices[case["name"]] = slices.cut(case, validator.loader.plan.labels)
+                self.slices[case["name"]] = slices.cut(case, validator.plan.labels)
 
     def _after_epoch(self, trainer: Trainer) -> None:
         rows = getattr(self.validator.state, "rows", None)

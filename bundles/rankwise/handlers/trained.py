@@ -3,11 +3,10 @@
 import copy
 import logging
 
-from ignite.engine import Events
 from torch import nn
 
-from rankwise.engine.evaluator import Evaluator
-from rankwise.errors import UserError
+from rankwise.engine.evaluator import EvaluationEvents, Evaluator
+from rankwise.model.stored import refuse_other_preprocessing
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.plan.build import build_network
 from rankwise.plan.plan import Plan
@@ -20,7 +19,7 @@ class CheckpointLoader:
     """Loads the option `checkpoint` into an evaluator. Federated learning finds it by this name, to switch it off."""
 
     def attach(self, evaluator: Evaluator) -> None:
-        evaluator.add_event_handler(Events.STARTED, self._load)
+        evaluator.add_event_handler(EvaluationEvents.LOADING, self._load)
 
     def _load(self, evaluator: Evaluator) -> None:
         first, *others = checkpoints(evaluator.job.options)
@@ -30,12 +29,9 @@ class CheckpointLoader:
 
     @staticmethod
     def _member(evaluator: Evaluator, path: str) -> nn.Module:
-        plan, own = evaluator.loader.plan, Plan.beside(path)
-        if own and own.preprocessing != plan.preprocessing:
-            raise UserError(
-                f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
-                "be averaged. Use the folds of one dataset."
-            )
+        plan, own = evaluator.plan, Plan.beside(path)
+        if own:
+            refuse_other_preprocessing(plan, own, path)
         if own is None or own.network == plan.network:
             return copy.deepcopy(evaluator.network)
         return build_network(own).to(evaluator.job.device)

@@ -31,7 +31,7 @@ class Preprocessing(Compose):
     """
 
     def __init__(self, transforms: Sequence[Callable] | Callable, plan: Plan, **options: Any) -> None:
-        self.plan, self.steps = plan, list(_flattened(transforms))
+        self.plan, self.steps = plan, list(flattened(transforms))
         fixed = next((index for index, step in enumerate(self.steps) if is_random(step)), len(self.steps))
         self.chain = _stock_chain(self.steps[:fixed], plan)  # the steps as data, where that is known without a config
         if plan.chain and plan.chain != self.chain:
@@ -102,12 +102,12 @@ def _built(spec: dict[str, Any], plan: Plan) -> Any:
         return error
 
 
-def _flattened(transform: Any) -> Iterator[Callable]:
+def flattened(transform: Any) -> Iterator[Callable]:
     if isinstance(transform, list | tuple):
         for inner in transform:
-            yield from _flattened(inner)
+            yield from flattened(inner)
     elif type(transform).__call__ is Compose.__call__:  # not `OneOf` and its kin
-        yield from _flattened(transform.transforms)
+        yield from flattened(transform.transforms)
     else:
         yield transform.transform if isinstance(transform, Step) else transform
 

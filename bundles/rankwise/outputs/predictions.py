@@ -7,7 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from rankwise.datalist.images import read_volume
+from rankwise.datalist.images import read_volume, to_nifti
 from rankwise.errors import UserError
 from rankwise.files import atomic
 
@@ -16,10 +16,7 @@ SIGNATURE = "rankwise "
 
 def write_prediction(path: Path, labels: np.ndarray, affine: np.ndarray, origin: str = "") -> None:
     """`origin` is a short digest of the model, options and input."""
-    image = nib.Nifti1Image(labels, affine)
-    image.set_qform(affine, "scanner")
-    image.set_sform(affine, "scanner")
-    image.header.set_xyzt_units("mm")
+    image = to_nifti(labels, affine)
     image.header["descrip"] = SIGNATURE + origin
     with atomic(path) as file:
         file.write(gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))

@@ -11,7 +11,7 @@ from rankwise.outputs.charts import Series
 from rankwise.outputs.diagnosis import PARTS
 from rankwise.outputs.page import Html, number, tag
 from rankwise.outputs.run import Run
-from rankwise.outputs.scores import Row, by_case, summarise
+from rankwise.outputs.scores import Row, best_of, by_case, summarise
 from rankwise.outputs.slices import colour
 
 PART_COLOURS = ("#c3c9d0", "#e69f00", "#009e73", "#0072b2", "#d55e00", "#56b4e9", "#cc79a7", "#56606b")
@@ -43,7 +43,10 @@ def _overview(run: Run) -> Html:
     state = status.get("state", "")
     if state in ("stopped", "failed"):
         state += f" ({status.get('reason')})"
+    best = best_of(run.validations) or {}
+    key = best.get("key_metric")
     facts = {
+        f"Best {key}": key and f"{number(best[key])} in epoch {best['epoch']}",
         "Mean Dice": last.get("mean_dice") is not None and number(last["mean_dice"]),
         "Validation loss": "loss" in last and number(last["loss"]),
         "Validated cases": last.get("cases"),

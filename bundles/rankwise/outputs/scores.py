@@ -14,6 +14,7 @@ from monai.metrics.utils import get_edge_surface_distance
 from scipy import ndimage
 
 from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.engine.metrics import RECORD_FIELDS
 from rankwise.files import read_text, write_text
 from rankwise.wording import counted
 
@@ -103,10 +104,25 @@ def describe(summary: dict[str, Any]) -> str:
     def number(value: float | None) -> str:
         return "n/a" if value is None else f"{value:.4f}"
 
-    if "dice" not in summary:
-        return f"loss {number(summary['loss'])} over {counted(summary['cases'], 'case')}"
-    classes = ", ".join(f"{name} {number(value)}" for name, value in summary["dice"].items())
-    return f"mean Dice {number(summary['mean_dice'])} over {counted(summary['cases'], 'case')} ({classes})"
+    key, cases = summary.get("key_metric"), counted(summary["cases"], "case")
+    if "dice" in summary:
+        classes = ", ".join(f"{name} {number(value)}" for name, value in summary["dice"].items())
+        own = f"mean Dice {number(summary['mean_dice'])} over {cases} ({classes})"
+    else:
+        own = f"loss {number(summary['loss'])} over {cases}" if "loss" in summary else cases
+    others = [name for name in summary if name not in RECORD_FIELDS and not isinstance(summary[name], list | dict)]
+    return "; ".join([own, *(f"{name} {number(summary[name])}{' (key metric)' * (name == key)}" for name in others)])
+
+
+def best_of(validations: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The record of the epoch whose weights are `model.pt`."""
+
+    def score(record: dict[str, Any]) -> float:
+        if "key_metric" in record:
+            return -math.inf if record["score"] is None else record["score"]
+        return -record["loss"] if "loss" in record else record.get("mean_dice") or 0.0
+
+    return max(validations, key=score, default=None)
 
 
 def _cell(value: Any) -> str:

@@ -91,9 +91,9 @@ def of_format_1(path: Path, bundle: str) -> Chain | None:
     return stock(bundle)
 
 
-def of_config(config: dict[str, Any], flatten: bool = True) -> Chain:
-    """The `preprocessing` of a config that is not running."""
-    whole = as_data(_described(config["preprocessing"], config))
+def of_config(config: dict[str, Any], flatten: bool = True, id: str = "preprocessing") -> Chain:
+    """The steps at `id` in a config that is not running."""
+    whole = as_data(_described(config[id], config))
     parts = whole.get("transforms") if isinstance(whole, dict) and not flatten else None
     return parts if isinstance(parts, list) else _flattened(whole)
 
@@ -117,7 +117,7 @@ def _described(value: Any, config: dict[str, Any]) -> Any:
     if not isinstance(value, str) or not value.startswith(("$", "@")):
         return value
     with suppress(LookupError, TypeError, ValueError, SyntaxError):
-        if id := re.fullmatch(r"\$?@(\w+((#|::)\w+)*)", value):
+        if id := re.fullmatch(r"\$?@(?:options\.)?(\w+((#|::)\w+)*)", value):
             found: Any = config
             for part in re.split("#|::", id[1]):
                 found = found[int(part) if isinstance(found, list) else part]
@@ -131,5 +131,5 @@ def _flattened(step: Any) -> Chain:
         return [inner for part in step for inner in _flattened(part)]
     if not isinstance(step, dict) or "_target_" not in step:
         return [step if isinstance(step, dict) and "_opaque_" in step else {"_opaque_": json.dumps(step)}]
-    is_chain = str(step["_target_"]).rpartition(".")[2] in ("Compose", "Preprocessing")
+    is_chain = str(step["_target_"]).rpartition(".")[2] in ("Compose", "Preprocessing", "Postprocessing")
     return _flattened(step.get("transforms", [])) if is_chain else [step]

@@ -165,11 +165,15 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def native_precisions(device: torch.device) -> list[str]:
+    """The fastest first."""
+    fast_half = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return [*["bf16"] * has_native_bf16(device), *["fp16"] * fast_half, "fp32"]
+
+
 def choose_precision(precision: str, device: torch.device) -> str:
     """Resolve `auto` to the fastest precision that every rank's device has natively. All ranks must ask."""
     if precision != "auto":
         return precision
-    if all(world.gather(has_native_bf16(device))):
-        return "bf16"
-    fast_half = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    return "fp16" if all(world.gather(fast_half)) else "fp32"
+    first, *others = world.gather(native_precisions(device))
+    return str(next(name for name in first if all(name in other for other in others)))

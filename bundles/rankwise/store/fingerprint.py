@@ -91,6 +91,16 @@ def of_transforms(transforms: Any) -> str:
     return digest(of_package(), _description(transforms))
 
 
+def of_network(network: torch.nn.Module) -> str:
+    """Its weights, and each layer's class and settings. DynUNet's list of `heads` holds only its last outputs."""
+    common = vars(torch.nn.Module())
+    layers = [
+        [type(layer), {k: v for k, v in vars(layer).items() if k not in common and (k, type(v)) != ("heads", list)}]
+        for layer in network.modules()
+    ]
+    return digest(_description([layers, dict(network.state_dict())]))
+
+
 def _description(value: Any) -> Any:
     try:
         return _Describer()(value)

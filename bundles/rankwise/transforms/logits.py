@@ -1,6 +1,7 @@
 """A volume's logits, as something to read in parts."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -26,6 +27,21 @@ class Logits:
 
     def on_host(self) -> "Logits":
         raise NotImplementedError
+
+    def whole(self) -> torch.Tensor:
+        """All of them at once; on the host if the device has no room."""
+        with suppress(torch.OutOfMemoryError):
+            return self._whole()
+        return self.on_host()._whole()
+
+    def _whole(self) -> torch.Tensor:
+        (rows, height, width), result = self.shape, None
+        read = self.column((0, height), (0, width))
+        for row in range(0, rows, self.most_rows):
+            slab = read(row, min(row + self.most_rows, rows))
+            result = slab.new_empty(self.channels, *self.shape) if result is None else result
+            result[:, row : row + self.most_rows] = slab
+        return result  # type: ignore[return-value]
 
 
 class WholeLogits(Logits):

@@ -25,7 +25,7 @@ from rankwise.transforms.logits import Logits, Span
 
 logger = logging.getLogger(__name__)
 
-Predictor = Callable[[torch.Tensor], torch.Tensor]
+Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
 def windows(size: int, patch: int, overlap: float) -> dict[int, torch.Tensor]:
@@ -47,7 +47,7 @@ class WindowLogits(Logits):
 
     inferer: "SlidingWindow"
     image: torch.Tensor
-    predictor: Predictor
+    predictor: Forward
     channels: int
     device: torch.device
     stitch_device: torch.device
@@ -173,7 +173,7 @@ class SlidingWindow(Inferer):
         self.batch_size = batch_size
         self.stitch_memory_gb = stitch_memory_gb
 
-    def lazily(self, image: torch.Tensor, predictor: Predictor, device: torch.device) -> Logits:
+    def lazily(self, image: torch.Tensor, predictor: Forward, device: torch.device) -> Logits:
         """The logits of a (C, x, y, z) image that may stay on the host."""
         return WindowLogits(self, image, predictor, self.channels, device, device)
 
@@ -183,12 +183,5 @@ class SlidingWindow(Inferer):
         def predict(batch: torch.Tensor) -> torch.Tensor:
             return heads_of(network, network(batch, *args, **kwargs), final_only=True)[0]
 
-        results = []
-        for image in torch.as_tensor(inputs).as_subclass(torch.Tensor):
-            logits = self.lazily(image, predict, image.device)
-            (rows, height, width), step = logits.shape, logits.most_rows
-            read = logits.column((0, height), (0, width))
-            results.append(torch.empty(self.channels, rows, height, width, device=image.device))
-            for row in range(0, rows, step):
-                results[-1][:, row : row + step] = read(row, min(row + step, rows))
-        return torch.stack(results)
+        images = torch.as_tensor(inputs).as_subclass(torch.Tensor)
+        return torch.stack([self.lazily(image, predict, image.device).whole() for image in images])

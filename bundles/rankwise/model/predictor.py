@@ -1,0 +1,247 @@
+"""A trained model as a plain object. The bundles' evaluation and inference predict through it too."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.inferers import Inferer, SlidingWindowInferer
+from monai.networks import eval_mode
+from torch import Tensor, nn
+
+from rankwise.datalist import checks
+from rankwise.datalist.images import to_nifti
+from rankwise.errors import UserError, user_error_in
+from rankwise.model import stored
+from rankwise.model.inputs import item_of
+from rankwise.model.postprocessing import Postprocessing
+from rankwise.model.preprocessing import Preprocessing
+from rankwise.model.windows import SlidingWindow
+from rankwise.networks.accelerate import accelerate
+from rankwise.networks.heads import heads_of
+from rankwise.networks.weights import load_weights, read_weights
+from rankwise.plan.build import build_network, build_transform, check_patch_size
+from rankwise.plan.plan import Plan
+from rankwise.runtime import resources
+from rankwise.runtime.devices import autocast
+from rankwise.store import fingerprint
+from rankwise.transforms.restore import KeepLargestComponentd, Restored
+
+Model = str | os.PathLike
+Image = str | os.PathLike | nib.spatialimages.SpatialImage
+
+
+class Predictor:
+    """Get one from `load`.
+
+    Args:
+        networks: their logits are averaged. They are on `device` already.
+        mirror_axes: also average over all mirrorings along these.
+        output_coding: the BraTS coding of the masks, if not the training data's.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        networks: Sequence[nn.Module],
+        preprocessing: Callable,
+        inferer: Inferer,
+        postprocessing: Callable | None,
+        device: torch.device,
+        precision: str,
+        mirror_axes: Sequence[int] = (),
+        output_coding: str = "auto",
+        cpu_kernels: bool = True,
+    ) -> None:
+        if plan.labels is None:
+            raise UserError("This is a pre-trained encoder, which predicts nothing. Fine-tune it first.")
+        self.plan, self.labels, self.networks = plan, plan.labels, list(networks)
+        self.preprocessing, self.inferer = preprocessing, inferer
+        is_wrapped = isinstance(postprocessing, Postprocessing)
+        self.postprocessing: Any = postprocessing if is_wrapped else Postprocessing(postprocessing, plan)
+        self.device, self.precision, self.output_coding = device, precision, output_coding
+        dims = [2 + axis for axis in mirror_axes]
+        self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
+        for network in self.networks:
+            check_patch_size(network, plan.patch_size)
+            if cpu_kernels:
+                accelerate(network, device)
+
+    @classmethod
+    def load(
+        cls,
+        model: Model | Sequence[Model],
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        tta: bool = False,
+        *,
+        cpu_kernels: bool = True,
+    ) -> "Predictor":
+        """Read a run's folder, a `model.pt`, a packed bundle or a cross-validation. A list of them is an ensemble.
+
+        Args:
+            tta: average over mirrorings, for up to 8 times the work.
+            cpu_kernels: False leaves the network with torch's own kernels.
+        """
+        for name, value in {"device": str(device), "precision": precision, "tta": tta}.items():
+            stored.checked(name, value)
+        resources.refuse_unusable_gpus(device)
+        device = resources.choose_device(device)
+        with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
+            paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
+            plans, networks = zip(*(_read(path, settings) for path in paths), strict=True)
+        plan = plans[0]
+        for path, other in zip(paths, plans, strict=True):
+            stored.refuse_other_preprocessing(plan, other, path)
+        return cls(
+            plan,
+            [network.to(device) for network in networks],
+            *_parts(plan, settings, device),
+            device,
+            resources.native_precisions(device)[0] if precision == "auto" else precision,
+            plan.mirror_axes if tta else (),
+            settings.get("output_coding", "auto"),
+            stored.checked("cpu_kernels", cpu_kernels),
+        )
+
+    def predict(self, image: Image | Sequence[Image]) -> nib.Nifti1Image:
+        """The label values, on the input's grid. `image` is one case: a file, a folder, or a list of its channels."""
+        with self._working():
+            return self.mask_of(self.segment(self._preprocess(image)))
+
+    def probabilities(self, image: Image | Sequence[Image]) -> nib.Nifti1Image:
+        """On the input's grid and before post-processing, with the network's outputs along the fourth axis."""
+        with self._working():
+            case = self._preprocess(image)
+            values = Restored(self.labels).probabilities({**case, "pred": self._logits(case)})
+        return to_nifti(values, case["geometry"]["affine"])
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with eval_mode(*self.networks):
+                yield
+        except RuntimeError as error:  # MONAI wraps whatever a transform raises
+            if cause := user_error_in(error):
+                raise UserError(str(cause)) from None
+            raise
+
+    def _preprocess(self, image: Any) -> dict[str, Any]:
+        item = item_of(image, self.plan)
+        case = {**self.preprocessing(item), "source": item}
+        if doubt := self.doubt_about(case):
+            warnings.warn(f"{item['name']}: {doubt}", stacklevel=3)
+        return case
+
+    def doubt_about(self, case: Mapping[str, Any]) -> str | None:
+        spacing, usual = case["geometry"]["spacing"], self.plan.data.get("median_spacing") or self.plan.spacing
+        if usual and checks.far_off_spacing(spacing, usual):
+            return f"its spacing {spacing} mm is far from the training data's {usual}. Do not trust its prediction."
+        return None
+
+    def segment(self, case: Mapping[str, Any]) -> dict[str, Any]:
+        """A preprocessed case with `pred`, its label values. The networks must be in `eval_mode`."""
+        return self.postprocessing({**case, "pred": self._logits(case)})
+
+    def mask_of(self, case: Mapping[str, Any]) -> nib.Nifti1Image:
+        values = case["pred"]
+        if self.output_coding != "auto":
+            values = self.labels.of_brats(self.output_coding).to_values(self.labels.to_indices(values))
+        return to_nifti(values, case["geometry"]["affine"])
+
+    def _logits(self, case: Mapping[str, Any]) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+            image = torch.as_tensor(np.ascontiguousarray(case["image"]))
+        if isinstance(self.inferer, SlidingWindow):
+            return self.inferer.lazily(image, self._average, self.device)
+        return self.inferer(image[None].to(self.device, torch.float32, copy=True), self._average)[0]
+
+    def _average(self, windows: Tensor) -> Tensor:
+        total: Any = None
+        for network, flip in itertools.product(self.networks, self.flips):
+            with autocast(self.device, self.precision):
+                output = network(windows.flip(flip) if flip else windows)
+            logits = heads_of(network, output, final_only=True)[0].float()
+            logits = logits.flip(flip) if flip else logits
+            total = logits if total is None else total.add_(logits)
+        count = len(self.networks) * len(self.flips)
+        return total.div_(count) if count > 1 else total
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides a mask besides the image. Raises `NoFingerprint` if some part hides that."""
+        networks = [fingerprint.of_network(network) for network in self.networks]
+        parts = [self.plan, self.preprocessing, self.inferer, self.postprocessing]
+        return fingerprint.of_transforms([networks, parts, self.precision, self.flips, self.output_coding])
+
+
+def _read(path: Path, settings: stored.Settings) -> tuple[Plan, nn.Module]:
+    weights, plan = read_weights(path), Plan.beside(path)
+    if plan is None:
+        raise UserError(
+            f"{path} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
+            "bundle's inference.json."
+        )
+    for name in ("patch_size", "mirror_axes"):
+        if settings.get(name, "auto") != "auto":
+            setattr(plan, name, settings[name])
+    if settings.get("legacy_merging", "auto") != "auto" and "legacy_merging" in plan.network:
+        plan.network["legacy_merging"] = settings["legacy_merging"]
+    network = build_network(plan)
+    load_weights(network, weights, exact=True)
+    return plan, network.eval()
+
+
+def _parts(plan: Plan, settings: stored.Settings, device: torch.device) -> tuple[Callable, Inferer, Any]:
+    """Preprocessing, inferer and post-processing: a packed bundle's own, or else those of `inference.json`."""
+
+    def steps(id: str) -> list[Any]:
+        specs = [spec for spec in settings[id] if not str(spec.get("_target_")).endswith(("SaveImaged", "Invertd"))]
+        try:
+            return [build_transform(spec, plan) for spec in specs]
+        except UserError as error:
+            raise _not_data(id, str(error).partition(": ")[2].partition(". To ")[0] or str(error)) from None
+
+    preprocessing = (
+        Preprocessing(steps("preprocessing"), plan) if "preprocessing" in settings else Preprocessing.of(plan)
+    )
+    preprocessing.refuse_random()
+    if "postprocessing" in settings:
+        postprocessing = steps("postprocessing")
+    else:
+        postprocessing = plan.labels and [KeepLargestComponentd(plan.labels, settings.get("largest_component"))]
+    return preprocessing, _inferer(plan, settings, device), postprocessing
+
+
+def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inferer:
+    usual = {"batch_size": 1 if device.type == "cpu" else 2}
+    if "inferer" not in settings:
+        return SlidingWindow(plan.patch_size, plan.out_channels, settings.get("overlap", 0.5), **usual)
+    spec = dict(settings["inferer"][0])
+    kinds = {kind.__name__: kind for kind in (SlidingWindow, SlidingWindowInferer)}
+    if not (kind := kinds.get(str(spec.pop("_target_", "")).rpartition(".")[2])):
+        raise _not_data("inferer", "it is no sliding window")
+    for name, value in spec.items():
+        if value in ({"_plan_": "patch_size"}, {"_plan_": "out_channels"}):
+            spec[name] = getattr(plan, value["_plan_"])
+        elif isinstance(value, dict):
+            if name not in usual:
+                raise _not_data("inferer", f"its {name} is computed")
+            spec[name] = usual[name]
+    try:
+        return kind(**spec)
+    except (TypeError, ValueError) as error:
+        raise _not_data("inferer", str(error)) from error
+
+
+def _not_data(id: str, reason: str) -> UserError:
+    return UserError(
+        f"The bundle's {id} cannot be read as data ({reason}), and a Predictor runs no config. Predict with the "
+        f"bundle's inference.json, or load its models/model.pt to do without its {id}."
+    )

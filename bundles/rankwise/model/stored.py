@@ -1,0 +1,109 @@
+"""Finding trained models on disk, and the settings that come with them. Nothing of a config is run."""
+
+import re
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft202012Validator
+
+from rankwise.config import schema
+from rankwise.errors import UserError
+from rankwise.files import read_json
+from rankwise.plan import chain
+from rankwise.plan.plan import Plan
+
+Settings = dict[str, Any]
+OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging")
+PARTS = ("preprocessing", "inferer", "postprocessing")
+
+
+def checked(name: str, value: Any) -> Any:
+    spec = schema.load("options")["properties"][name]
+    if not Draft202012Validator(spec).is_valid(value):
+        raise UserError(f"{name} cannot be {value!r}. Set it to {spec['expects']}.")
+    return value
+
+
+def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
+    if other.preprocessing != first.preprocessing:
+        raise UserError(
+            f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
+            "be averaged. Use the folds of one dataset."
+        )
+
+
+def find(models: Sequence[Any], cleanup: ExitStack) -> tuple[list[Path], Settings]:
+    """The files of weights, and the values of `OPTIONS` and the chains of `PARTS` that differ from the defaults."""
+    if not models or not all(isinstance(model, str) or hasattr(model, "__fspath__") for model in models):
+        raise UserError(f"{models!r} names no model. Give the path of a run, a model.pt or a packed bundle.")
+    found = [_find(Path(model).expanduser(), cleanup) for model in models]
+    settings = [own for _, own in found if own]
+    if any(own != settings[0] for own in settings):
+        raise UserError("These models come with different settings. To average them, give their model.pt files.")
+    return [path for paths, _ in found for path in paths], settings[0] if settings else {}
+
+
+def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
+    if path.is_file():
+        return _find(_unpacked(path, cleanup), cleanup) if path.suffix.lower() == ".zip" else ([path], {})
+    if (path / "configs" / "inference.json").is_file():
+        return _packed(path)
+    for weights in (path / "models" / "model.pt", path / "model.pt"):
+        if weights.is_file():
+            return [weights], {}
+    if folds := sorted(fold for fold in path.glob("fold_*") if re.fullmatch(r"fold_\d+", fold.name)):
+        return _cross_validated(path, folds)
+    raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
+
+
+def _unpacked(path: Path, cleanup: ExitStack) -> Path:
+    """The models and configs of a packed bundle, without its code, in a folder that lasts until they are read."""
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=f"{path.name[:100]}.")))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            wanted = r"[^/]+/(models|configs)/.*\.(pt|json)"
+            archive.extractall(folder, [name for name in archive.namelist() if re.fullmatch(wanted, name)])
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
+    if len(bundles := list(folder.iterdir())) != 1:
+        raise UserError(f"{path} is no packed bundle: it should hold one folder, with models/ in it.")
+    return bundles[0]
+
+
+def _packed(root: Path) -> tuple[list[Path], Settings]:
+    file, specs = root / "configs" / "inference.json", schema.load("options")["properties"]
+    config = {name: spec.get("default") for name, spec in specs.items()} | read_json(file)
+    listed = config["checkpoint"] or "$@bundle_root + '/models/model.pt'"
+    inside = [
+        re.fullmatch(r"\$@bundle_root \+ '/([^']+)'", str(text))
+        for text in (listed if isinstance(listed, list) else [listed])
+    ]
+    if config["plan"] or not all(inside):
+        raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
+    if isinstance(config["largest_component"], str):
+        config["largest_component"] = config["largest_component"].split(",")
+    settings = {name: checked(name, config[name]) for name in OPTIONS}
+    settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
+    return [root / found[1] for found in inside if found], settings
+
+
+def _cross_validated(root: Path, folds: Sequence[Path]) -> tuple[list[Path], Settings]:
+    """The folds' last weights, as they were scored, with the post-processing that was chosen for them."""
+
+    def read(path: Path, key: str) -> Any:
+        return read_json(path).get(key) if path.is_file() else None
+
+    for fold in folds:
+        if (state := read(fold / "status.json", "state")) not in ("finished", None):
+            raise UserError(f"{fold} is {state}, not finished. Finish the cross-validation, or list the folds to use.")
+    chosen = {
+        "largest_component": read(root / "summary.json", "largest_component") or None,
+        "overlap": read(folds[0] / "out_of_fold" / "source.json", "overlap"),
+    }
+    settings = {name: checked(name, value) for name, value in chosen.items() if value is not None}
+    return [fold / "models" / "model_final.pt" for fold in folds], settings
