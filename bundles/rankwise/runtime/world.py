@@ -179,8 +179,8 @@ def meet() -> World:
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
     # torchrun keeps its store over restarts, with the dead ranks' addresses in it.
-    store = dist.PrefixStore(f"rankwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rounds)}", store)
-    _connection = connection = _Connection(world, dist.group.WORLD, store, store.clone(), ours)
+    own: Any = dist.PrefixStore(f"rankwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_rounds)}", store)
+    _connection = connection = _Connection(world, dist.group.WORLD, own, own.clone(), ours)
     host, master = socket.gethostname(), getattr(server, "host", os.environ.get("MASTER_ADDR", "localhost"))
     hosts, addresses = zip(*roll_call((host, network.address_towards(master))), strict=True)
     connection.interface = os.environ.get("GLOO_SOCKET_IFNAME") or network.gloo_interface(world.rank, addresses)
