@@ -52,7 +52,8 @@ class Postprocessing(stock.Compose):
 
     def _parts(self) -> tuple[list[Callable], Restored | None, list[Callable]]:
         """The steps before and after the return to the input's grid. `Invertd` only asks for that return."""
-        steps, is_inverted = [], False
+        steps: list[Callable] = []
+        is_inverted = False
         for index, step in enumerate(self.transforms):
             if isinstance(step, Restored):
                 return steps, step, list(self.transforms[index + 1 :])

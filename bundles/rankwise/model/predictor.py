@@ -215,7 +215,7 @@ def _parts(plan: Plan, settings: stored.Settings, device: torch.device) -> tuple
     if "postprocessing" in settings:
         postprocessing = steps("postprocessing")
     else:
-        postprocessing = plan.labels and [KeepLargestComponentd(plan.labels, settings.get("largest_component"))]
+        postprocessing = [KeepLargestComponentd(plan.labels, settings.get("largest_component"))] if plan.labels else []
     return preprocessing, _inferer(plan, settings, device), postprocessing
 
 
