@@ -107,6 +107,13 @@ def test_a_packed_bundles_settings_apply_as_in_its_command(bundle, folds, tmp_pa
         np.testing.assert_array_equal(values(Predictor.load(model).predict(tmp_path / "a.nii.gz")), expected)
 
 
+def test_a_bundle_that_asks_for_mirroring_says_so(bundle):
+    edit(bundle / "configs/inference.json", tta=True, mirror_axes=[1])
+    with pytest.warns(UserWarning, match="Pass tta=True"):
+        assert Predictor.load(bundle).flips == [()]
+    assert Predictor.load(bundle, tta=True).flips == [(), (3,)]
+
+
 @pytest.mark.parametrize("id", ["postprocessing", "preprocessing", "inferer"])
 def test_a_bundles_code_is_refused_and_not_run(bundle, id, tmp_path):
     edit(bundle / "configs/inference.json", **{id: f"$open({str(tmp_path / 'ran')!r}, 'w')"})

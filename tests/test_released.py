@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import harness
-from rankwise import Plan
+from rankwise import Plan, Predictor
 from rankwise_tools.export import export
 from rankwise_tools.pack import pack
 from rankwise_tools.report import report
@@ -210,6 +210,14 @@ def test_the_old_packed_bundle_predicts_with_todays_code(root, tmp_path):
     images = root / "data/mr/imagesTr"
     harness.start("inference", images, tmp_path / "masks", bundle=tmp_path / "packed", precision="fp32").succeed()
     assert_masks(tmp_path / "masks", root / "finished/predictions")
+
+
+def test_a_predictor_opens_the_old_run_and_packed_bundle(root):
+    expected = runs.masks(root / "finished/predictions")
+    for model in (root / "finished", runs.HERE / "packed.zip"):
+        predictor = Predictor.load(model, precision="fp32")
+        found = {name: predictor.predict(root / "data/mr/imagesTr" / name).get_fdata() for name in expected}
+        assert runs.share_that_differs(found, expected) <= runs.MASK_TOLERANCE
 
 
 @pytest.mark.slow

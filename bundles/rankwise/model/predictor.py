@@ -96,6 +96,8 @@ class Predictor:
         with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
             paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
             plans, networks = zip(*(_read(path, settings) for path in paths), strict=True)
+        if settings.get("tta") and not tta:
+            warnings.warn("This model's own command predicts with tta. Pass tta=True for the same masks.", stacklevel=2)
         plan = plans[0]
         for path, other in zip(paths, plans, strict=True):
             stored.refuse_other_preprocessing(plan, other, path)

@@ -18,7 +18,7 @@ from rankwise.plan import chain
 from rankwise.plan.plan import Plan
 
 Settings = dict[str, Any]
-OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging")
+OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta")
 PARTS = ("preprocessing", "inferer", "postprocessing")
 
 
@@ -104,6 +104,7 @@ def _cross_validated(root: Path, folds: Sequence[Path]) -> tuple[list[Path], Set
     chosen = {
         "largest_component": read(root / "summary.json", "largest_component") or None,
         "overlap": read(folds[0] / "out_of_fold" / "source.json", "overlap"),
+        "tta": read(folds[0] / "out_of_fold" / "source.json", "tta") or None,
     }
     settings = {name: checked(name, value) for name, value in chosen.items() if value is not None}
     return [fold / "models" / "model_final.pt" for fold in folds], settings
