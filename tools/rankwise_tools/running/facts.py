@@ -5,9 +5,11 @@ import platform
 import shutil
 import socket
 import subprocess
-from importlib.metadata import version
 from pathlib import Path
 
+import ignite
+import monai
+import numpy
 import psutil
 import torch
 
@@ -67,7 +69,7 @@ def _device(option: str) -> str:
 
 def describe_rank(device: str, cache_dir: Path) -> str:
     me, quota = world.current(), resources.cpu_quota()
-    packages = ", ".join(f"{name} {version(name)}" for name in ("monai", "pytorch-ignite", "numpy"))
+    packages = ", ".join(f"{package.__name__} {package.__version__}" for package in (monai, ignite, numpy))
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(SETTINGS)]
     rows = {
         "host": f"{socket.gethostname()}, {platform.platform()}",
