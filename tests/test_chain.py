@@ -23,6 +23,7 @@ from rankwise.outputs import slices
 from rankwise.plan import chain
 from rankwise.plan.build import build_transform
 from rankwise_tools import catalogue
+from rankwise_tools.pack import pack
 from rankwise_tools.phantoms import save
 from test_geometry import LABELS, random_case
 
@@ -42,7 +43,7 @@ def with_steps(steps, at=4, plan=PLAN):
 
 
 def shipped(bundle="dynunet_ddp", task="train"):
-    return json.loads((catalogue.find(bundle) / f"configs/{task}.json").read_text())
+    return json.loads((catalogue.find(str(bundle)) / f"configs/{task}.json").read_text())
 
 
 def configured(added, plan=PLAN, **more):
@@ -50,7 +51,7 @@ def configured(added, plan=PLAN, **more):
     config = shipped()["preprocessing"]
     config["transforms"] += added
     ids = {"active_plan": "$plan", "preprocessing": config, "record": "$@preprocessing.recorded(describe)", **more}
-    built = ConfigParser(ids, globals={"plan": plan, "describe": parser.describe})
+    built = ConfigParser(ids, globals={"plan": plan, "torch": torch, "describe": parser.describe})
     return built.get_parsed_content("preprocessing"), json.loads(json.dumps(built.get_parsed_content("record")))
 
 
@@ -102,6 +103,12 @@ def test_the_plan_alone_repeats_added_transforms(case, tmp_path, caplog):
         np.testing.assert_array_equal(repeated(case)["image"], expected)
     assert not caplog.records
     assert plan.preprocessing != PLAN.preprocessing == replace(PLAN, chain=chain.stock(PLAN.bundle)).preprocessing
+
+
+def test_a_number_type_is_recorded(case):
+    recorded = configured([{"_target_": "CastToTyped", "keys": "image", "dtype": "$torch.int16"}])[1]
+    found = Preprocessing.of(replace(PLAN, chain=recorded))(case)["image"]
+    np.testing.assert_array_equal(found, np.trunc(Preprocessing.of(PLAN)(case)["image"]))
 
 
 def test_a_recorded_chain_follows_an_edit_of_the_plan(case):
@@ -254,12 +261,15 @@ EXACT = {
     "turn": [T.Rotate90d(BOTH, 1, (0, 2)), T.Rotate90d(BOTH, 3, (1, 2))],
     "foreground": [T.BorderPadd(BOTH, 3), T.CropForegroundd(BOTH, "image", select_fn=lambda x: x != 0, margin=1)],
     "our crop": [T.Flipd(BOTH, 1), T.BorderPadd(BOTH, [2, 0, 5, 1, 0, 3]), rankwise.CropToNonzerod()],
+    "fit": [T.ResizeWithPadOrCropd(BOTH, [81, 80, 79]), T.CenterSpatialCropd(BOTH, [74, 75, 72])],
+    "shift": [T.BorderPadd(BOTH, 4), T.Affined(BOTH, translate_params=[2, -3, 1], mode=MODES, padding_mode="zeros")],
     "lazy": [T.Compose([T.Flipd(BOTH, 0, lazy=True), T.BorderPadd(BOTH, [1, 0, 0, 0, 2, 0], lazy=True)], lazy=True)],
 }
 RESAMPLED = {
     "spacing": [T.Spacingd(BOTH, [0.4, 0.5, 0.45], mode=MODES)],
     "resize": [T.Resized(BOTH, [61, 57, 70], mode=["trilinear", "nearest-exact"])],
     "zoom": [T.BorderPadd(BOTH, 14), T.Zoomd(BOTH, 2, mode=["trilinear", "nearest-exact"])],
+    "scale": [T.BorderPadd(BOTH, 30), T.Affined(BOTH, scale_params=[0.4, 0.45, 0.35], mode=MODES)],
     "ours twice": [rankwise.Resampled([0.6] * 3), rankwise.CropToNonzerod(), rankwise.Resampled([0.4, 0.5, 0.3])],
     "mixed": [*EXACT["turn"], *EXACT["border"], T.Spacingd(BOTH, 0.4, mode=MODES), *EXACT["flip"]],
 }
@@ -469,6 +479,21 @@ def test_pack_export_check_and_plan_repeat_it(edited_run, dataset, tmp_path):
     again = harness.train(dataset, tmp_path / "again", plan=tmp_path / "plan.json", epochs=1).succeed().folder
     assert harness.losses(again) == harness.losses(edited_run)
     assert Plan.load(again / "models/plan.json").chain == recorded
+
+
+def test_pack_takes_validations_chain_and_an_overlays_edit_of_it(edited_run, tmp_path):
+    run = shutil.copytree(edited_run, tmp_path / "run")
+    described = json.loads((run / "run.json").read_text())
+    shift = {"_target_": "ShiftIntensityd", "keys": "image", "offset": "@offset"}
+    described["config"]["validate"]["preprocessing"] = {"_target_": "Compose", "transforms": ["@preprocessing", shift]}
+    described["config"]["offset"] = 1
+    (run / "run.json").write_text(json.dumps(described))
+    (tmp_path / "overlay.json").write_text('{"offset": 2}')
+    pack(str(run), str(tmp_path / "model.zip"), overlay=str(tmp_path / "overlay.json"))
+    shutil.unpack_archive(tmp_path / "model.zip", tmp_path)
+    expected = [*Plan.load(run / "models/plan.json").chain, {**shift, "offset": 2}]
+    assert chain.of_config(shipped(tmp_path / "model", "inference")) == expected
+    assert Plan.load(tmp_path / "model/models/plan.json").chain == expected
 
 
 @pytest.mark.slow

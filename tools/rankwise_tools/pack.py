@@ -114,8 +114,10 @@ def _contents(
     checkpoints = [f"{folder}/model.pt" for folder in folders]
     configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
     plans = {f"{folder}/plan.json": model.plan for folder, model in zip(folders, models, strict=True)}
-    if overlay and "inference.json" in configs and any("preprocessing" in id for id in read_json(Path(overlay))):
-        plans = {path: replace(plan, chain=chain.of_config(configs["inference.json"])) for path, plan in plans.items()}
+    if overlay and "inference.json" in configs:
+        as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
+        if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):
+            plans = {path: replace(plan, chain=edited) for path, plan in plans.items()}
     written = {**configs, **{path: {"network": plan.network, "chain": plan.chain} for path, plan in plans.items()}}
     code = Code(models[0].python_path)
     code.add_config(written)

@@ -94,7 +94,8 @@ class Step(Transform):
     def _change(self, data: Mapping[str, Any]) -> Item:
         shape, geometry = data["image"].shape[1:], copy.deepcopy(data["geometry"])
         item = _as_numpy(self._one(dict(data)))
-        is_recorded = grid.extent(item.setdefault("geometry", geometry)) != grid.extent(geometry)
+        item.setdefault("geometry", geometry)
+        is_recorded = grid.extent(item["geometry"]) != grid.extent(geometry)
         is_ours = type(self.transform).__module__.startswith("rankwise.")
         if self.is_undone and item["image"].shape[1:] != shape and not (is_recorded or is_ours):
             warnings.warn(
@@ -108,7 +109,7 @@ class Step(Transform):
         keys, shape = list(on_grid(data, 3)), data["image"].shape[1:]
         affine = grid.affine(data["geometry"], shape)
         arrays = {key: np.array(data[key], np.float32, order="C") for key in keys}
-        item = self._one({**data, **{key: MetaTensor(array, affine=affine.copy()) for key, array in arrays.items()}})
+        item = self._one({**data, **{key: MetaTensor(array, torch.tensor(affine)) for key, array in arrays.items()}})
         image = item["image"]
         if not isinstance(image, MetaTensor):
             raise UserError(f"{self.name} can be undone only while MONAI tracks metadata. Call set_track_meta(True).")

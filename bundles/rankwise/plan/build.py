@@ -11,7 +11,7 @@ from torch import nn
 
 from rankwise.config import parser
 from rankwise.errors import UserError
-from rankwise.plan.chain import arithmetic
+from rankwise.plan.chain import DTYPES, arithmetic
 from rankwise.plan.nnunet import patch_divisors
 from rankwise.plan.plan import Plan
 
@@ -64,7 +64,9 @@ def build_transform(spec: dict[str, Any], plan: Plan) -> Transform:
                 return getattr(plan, name)
             case {"_lambda_": str(text)} if function := arithmetic(text):
                 return function
-            case {"_opaque_": text} | {"_plan_": text} | {"_lambda_": text}:
+            case {"_dtype_": str(name)} if name in DTYPES:
+                return DTYPES[name]
+            case {"_opaque_": text} | {"_plan_": text} | {"_lambda_": text} | {"_dtype_": text}:
                 raise refuse(f"a plan cannot hold `{text}`")
             case dict():
                 return {key: value(inner) for key, inner in part.items()}

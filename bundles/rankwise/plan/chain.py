@@ -1,7 +1,7 @@
 """A preprocessing chain as data: a list of class names with their arguments, in JSON.
 
-Three kinds of value have a meaning of their own. `{"_plan_": NAME}` is that field of the plan, `{"_lambda_": TEXT}` is
-a function that only does arithmetic, and `{"_opaque_": TEXT}` marks what JSON could not hold.
+Some values have a meaning of their own. `{"_plan_": NAME}` is that field of the plan, `{"_lambda_": TEXT}` a function
+that only does arithmetic, `{"_dtype_": NAME}` a number type, and `{"_opaque_": TEXT}` what JSON could not hold.
 """
 
 import ast
@@ -13,11 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from rankwise.files import read_json
 
 Chain = list[dict[str, Any]]
 Describe = Callable[[Any], dict[str, Any] | None]
 
+DTYPES = {
+    f"{prefix}.{name}": getattr(module, name)
+    for prefix, module in (("torch", torch), ("np", np), ("numpy", np))
+    for name in ("uint8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop, ast.Load)
 
 
@@ -64,8 +72,8 @@ def as_data(config: Any) -> Any:
     text, value = config["_expression_"].removeprefix("$").strip(), config["_value_"]
     if field := re.fullmatch(r"@active_plan\.(\w+)", text):
         return {"_plan_": field[1]}
-    if arithmetic(text):
-        return {"_lambda_": text}
+    if text in DTYPES or arithmetic(text):
+        return {"_dtype_" if text in DTYPES else "_lambda_": text}
     # JSON turns a dictionary's keys into text, so one that was computed may not be what it seems.
     return {"_opaque_": text} if re.search(r'"<\w+>"|{"', json.dumps(value)) else value
 
