@@ -21,10 +21,10 @@ from benchmarks import gpu, page, processes, workspace
 from benchmarks.parts import GRACE_SECONDS, Parts
 from benchmarks.sides.meters import REHEARSAL
 
-FIRST_PHASE_SHARE = 0.45
+FIRST_PHASE_SHARE = 0.55
 CORES_FOR_A_PART = 3
 # An estimate for one side at the published size, with cuDNN's trial workspaces.
-CARD_BYTES_FOR_A_SIDE = 19 * 2**30
+CARD_BYTES_FOR_A_SIDE = 15 * 2**30
 
 
 def checks(rehearse: bool) -> dict[str, list[str]]:
@@ -69,14 +69,14 @@ def _check_and_compile(parts: Parts, wanted: str, rehearse: bool, card_bytes: in
             if made["outcome"] != "passed":
                 continue
             task = tasks[network] = made["result"]
-            calls: dict[str, tuple[str, str, dict[str, Any]]] = {
-                "rankwise": ("ours", "long_run", {"scratch": parts.scratch, "steps": 1}),
-                "MONAI, channels-last": ("stock", "compile_ahead", {"channels_last": True}),
+            calls: dict[str, tuple[str, dict[str, Any]]] = {
+                "rankwise": ("ours", {"scratch": parts.scratch}),
+                "MONAI, channels-last": ("stock", {"channels_last": True}),
                 "MONAI": ("stock", "compile_ahead", {"channels_last": False}),
             }
-            for who, (side, function, arguments) in calls.items():
-                name = f"{network} compiled by {who}"
-                running.append(compiling.submit(_call, parts, name, deadline, side, function, task=task, **arguments))
+            for who, (side, arguments) in calls.items():
+                part = (parts, f"{network} compiled by {who}", deadline, side, "compile_ahead")
+                running.append(compiling.submit(_call, *part, task=task, **arguments))
         for future in running:
             future.result()
     return tasks

@@ -200,6 +200,11 @@ def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
     }
 
 
+def compile_ahead(task: Task, scratch: str) -> dict[str, Any]:
+    """Fills the cache of cases and the compiler's."""
+    return dict(long_run(task, scratch, steps=1)["start"])
+
+
 def inference(images: str, checkpoint: str, scratch: str) -> float:
     overlay = {"+handlers": [{"_target_": f"{__name__}.Stopwatch"}]}
     _run("dynunet_ddp", "inference", overlay, scratch, dataset_dir=images, checkpoint=checkpoint)
