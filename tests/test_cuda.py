@@ -91,12 +91,12 @@ class TestTraining:
 
 def train_in_a_group_of_one(words, counter):
     """One rank needs no process group, so the step is handed one."""
-    from rankwise.engine.gradient import Gradient
+    from rankwise.engine.trainer import Trainer
 
     card = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1, **card)
-    build, reduce, reductions = Gradient.__init__, dist.all_reduce, []
-    Gradient.__init__ = lambda *arguments, **named: build(*arguments, **{**named, "group": dist.group.WORLD})
+    set_up, reduce, reductions = Trainer._set_up, dist.all_reduce, []
+    Trainer._set_up = lambda trainer, group: set_up(trainer, dist.group.WORLD)
     dist.all_reduce = lambda tensor, *more, **named: (
         reductions.append(tensor.device.type) or reduce(tensor, *more, **named)
     )

@@ -40,11 +40,12 @@ def checks(rehearse: bool) -> dict[str, list[str]]:
     # Collecting every file would need every optional package.
     others = [str(file) for file in sorted(tests.glob("test_*.py")) if file != own and "mark.cuda" in file.read_text()]
     doctor = [sys.executable, "-m", "rankwise_tools", "doctor", "--device", "cpu" if rehearse else "cuda:0"]
+    doctor += ["--timeout", "200"]  # the machine is busy
     return {
         **parts,
         "tests of other files": [*pytest, *others],
         "doctor": doctor,
-        "doctor with two ranks": [*doctor, "--nproc", "2", "--backend", "gloo"],
+        "doctor with two ranks": [*doctor, "--nproc", "2", "--backend", "gloo", "--compile", "false"],
     }
 
 

@@ -8,9 +8,10 @@ from benchmarks import workspace
 from benchmarks.processes import call
 
 Result = dict[str, Any]
+SMALL_DYNUNET = {"filters": [4, 8, 8, 8], "patch": [16, 24, 16]}
 # Each makes a task, at the published size or, if `small`, at one for the CPU.
 NETWORKS: dict[str, Callable[[bool], workspace.Task]] = {
-    "dynunet": lambda small: {**workspace.organs(), "filters": [4, 8, 8, 8]} if small else workspace.brains(),
+    "dynunet": lambda small: workspace.organs() | SMALL_DYNUNET if small else workspace.brains(),
     "swin": workspace.abdomens,
 }
 

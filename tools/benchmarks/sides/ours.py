@@ -15,6 +15,7 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 from benchmarks.sides import meters
+from rankwise.engine import trainer, tuning
 from rankwise.runtime import world
 from rankwise.sampling.loaders import PatchLoader
 from rankwise_tools import catalogue
@@ -180,7 +181,8 @@ def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
     """The first steps of a run of the published length, which chooses its own precision, layout and compiling."""
     options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250}
     if meters.begin_on_card():
-        steps, options = min(steps, 4), {**options, "compile": True, "num_workers": 1}
+        steps, options = min(steps, 4), {**options, "num_workers": 1}
+        vars(tuning)["TIMED_DEVICES"], vars(trainer)["EAGER_DEVICES"] = ("cpu",), ()  # treat the CPU as a card
     # The warm-up also uses up the batches that the workers made while the first step compiled.
     first = 1 + steps // 2
     overlay: dict[str, Any] = {

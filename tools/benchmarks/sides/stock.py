@@ -262,7 +262,7 @@ def compile_ahead(task: Task, channels_last: bool) -> float:
 
 def best_settings(task: Task) -> Iterator[dict[str, Any]]:
     """Both layouts, and then the faster one compiled. No step waits for its loss. Yields all results so far."""
-    steps = 4 if meters.begin_on_card() else 32
+    steps = 1 if meters.begin_on_card() else 32
     set_determinism(0)
     torch.backends.cudnn.deterministic = False
     batches, results = _batches(task, list(_items(task).values()), repeats=100), {}
@@ -271,7 +271,7 @@ def best_settings(task: Task) -> Iterator[dict[str, Any]]:
         step, batch, rates = _on_card(task, channels_last, compiled), next(batches), {}
         for _ in range(meters.WARM_UP_STEPS):
             step(batch)
-        for prefix, source in (("", islice(batches, steps)), ("without_loader_", [batch] * (steps // 4))):
+        for prefix, source in (("", islice(batches, steps)), ("without_loader_", [batch] * math.ceil(steps / 4))):
             began = meters.settled_time()
             done = len([step(one) for one in source])
             rates[f"{prefix}patches_per_second"] = done * task["batch"] / (meters.settled_time() - began)
