@@ -250,7 +250,8 @@ def training(
 def _on_card(task: Task, channels_last: bool, compiled: bool) -> Callable:
     network, swin = _network(task, channels_last), "filters" not in task
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True) if swin else _sgd(network, 0.01)
-    return _stepper(torch.compile(network) if compiled else network, optimizer, amp=True, swin=swin)
+    amp = CUDA or not swin  # a CPU that emulates bf16 takes a minute for one step of Swin UNETR
+    return _stepper(torch.compile(network) if compiled else network, optimizer, amp, swin)
 
 
 def compile_ahead(task: Task, channels_last: bool) -> float:
