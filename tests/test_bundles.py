@@ -23,9 +23,19 @@ def config(bundle, name):
 
 
 def wiring(content):
-    """What follows the recipe, less the list of options, which differs with them."""
+    """What follows the recipe, less any handlers that a bundle has for itself."""
     keys = list(content)
-    return {key: content[key] for key in keys[keys.index("imports") :] if key != "options"}
+    if "train" in content:
+        everywhere = [config(bundle, "train")["train"]["handlers"] for bundle in BUNDLES]
+        content["train"]["handlers"] = [h for h in content["train"]["handlers"] if sum(h in e for e in everywhere) > 1]
+    return {key: content[key] for key in keys[keys.index("imports") :]}
+
+
+@pytest.mark.parametrize("path", sorted(harness.ROOT.glob("bundles/*/configs/*.json")), ids=lambda path: path.name)
+def test_a_config_is_short_and_plain(path):
+    text = path.read_text()
+    assert len(text.splitlines()) <= (200 if path.name in ("train.json", "metadata.json") else 80)
+    assert "_getframe" not in text and "is_not_rank0" not in text
 
 
 def read(path):

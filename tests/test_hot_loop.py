@@ -64,7 +64,7 @@ def on_meta(words):
     with (
         meter,
         patch("rankwise.runtime.resources.choose_device", return_value=META),
-        patch("rankwise.engine.gradient.autocast", return_value=nullcontext()),  # `meta` has none
+        patch("torch.autocast", return_value=nullcontext()),  # `meta` has none
     ):
         harness.bundle_main(words)
 

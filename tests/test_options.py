@@ -12,7 +12,6 @@ from jsonschema import Draft202012Validator
 import harness
 from rankwise.config import schema
 from rankwise.errors import UserError
-from rankwise.runtime import failure
 from rankwise_tools import catalogue
 
 SPECS = schema.load("options")["properties"]
@@ -31,10 +30,7 @@ def typed(monkeypatch, tmp_path):
         monkeypatch.setattr(
             sys, "argv", ["run", f"--config_file={harness.configs(task, bundle, False, overlay)}", *words]
         )
-        try:
-            fire.Fire(lambda **given: started.append(monai.bundle.create_workflow(logging_file=False, **given)))
-        except RuntimeError as error:
-            raise UserError(failure.remedy(error)) from error
+        fire.Fire(lambda **given: started.append(monai.bundle.create_workflow(logging_file=False, **given)))
         return started[0].parser
 
     return start
@@ -133,20 +129,47 @@ def test_the_schemas_are_schemas(path):
 
 
 def test_every_configs_options_and_metadata_fit_the_schemas():
-    wired = set()
     for path in CONFIGS:
         config = json.loads(path.read_text())
         if path.name == "metadata.json":
             schema.validate(config, "metadata", path)
             continue
-        listed = {name for name in config if name in SPECS}
+        listed = {name for name in config if name in SPECS and name != "bundle_root"}
         schema.validate({name: config[name] for name in listed}, "options", path)
-        passed = {key.removeprefix("options#") for key in config if key.startswith("options#")}
-        passed |= {name for name in config.get("options", ()) if not name.startswith("_")}
-        assert passed <= listed, path
-        assert listed == passed or "options" not in config, path
-        wired |= passed
-    assert wired == set(SPECS)
+        bundle = path.parent.parent.name
+        assert all(bundle in SPECS[name].get("bundles", [bundle]) for name in listed), path
+
+
+def test_an_option_needs_only_its_entry_in_the_schema(typed, monkeypatch):
+    monkeypatch.setitem(SPECS, "warmth", {"type": "integer", "default": 3, "expects": "a number", "tasks": ["train"]})
+    assert typed(task="train").get_parsed_content("options").warmth == 3
+    assert typed("--warmth", "5", task="train").get_parsed_content("options").warmth == 5
+    with pytest.raises(UserError, match="warmth does nothing"):
+        typed("--warmth", "5", task="inference")
+
+
+@pytest.mark.parametrize(
+    ("words", "precision"),
+    [("--amp false", "fp32"), ("--amp", "auto"), ("--amp true --precision fp16", "fp16"), ("--seed 1", "auto")],
+)
+def test_amp_is_the_zoos_switch_for_precision(typed, words, precision):
+    assert typed(*words.split()).get_parsed_content("options").precision == precision
+
+
+@pytest.mark.parametrize(
+    ("task", "overlay", "message"),
+    [
+        ("train", {"amp": False, "precision": "bf16"}, "amp is false, but precision is bf16"),
+        ("train", {"key_metric": {}}, r"Did you mean validate#key_metric\?"),
+        ("train", {"postprocessing": []}, r"Did you mean validate#postprocessing\?"),
+        ("train", {"validate#key_metrics": {}}, r"Did you mean validate#key_metric\?"),
+        ("train", {"validate#key_metric": {}, "validate#evaluator#key_val_metric": {}}, "Keep one"),
+        ("inference", {"key_metric": {}}, "use evaluate.json"),
+    ],
+)
+def test_a_zoo_id_that_would_do_nothing_stops_the_run(typed, task, overlay, message):
+    with pytest.raises(UserError, match=message):
+        typed(task=task, overlay=overlay)
 
 
 def tables_under(heading):

@@ -8,10 +8,10 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `import rankwise` costs nothing.
 _EXPORTS = {
     "errors": "UserError",
-    "config.options": "read_options",
-    "job": "Job",
+    "bundle.options": "read_options",
+    "bundle.root": "bundle_root open_bundle",
+    "bundle.components": "Job Data",
     "runtime.whoami": "whoami",
-    "datalist.data": "Data",
     "plan.plan": "Plan",
     "plan.planner": "Planner",
     "plan.nnunet": "NnUNetRules",

@@ -2,27 +2,22 @@
 
 import logging
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from rankwise.config import parser
 from rankwise.config.options import Options
-from rankwise.errors import Stopped, UserError
+from rankwise.errors import Stopped, UserError, user_error_in
 from rankwise.files import read_json, remove_partial_files, write_json
-from rankwise.runtime import failure, logs, resources, startup, world
-from rankwise.runtime.allocator import tune_process
+from rankwise.runtime import failure, logs, process, resources, startup, world
 from rankwise.runtime.clock import Clock
 from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
-from rankwise.runtime.seeds import set_seeds
 from rankwise.runtime.watchdog import Watchdog
 from rankwise.wording import counted
 
@@ -40,6 +35,8 @@ class Job:
         root = Path(options.bundle_root)
         self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
         self.hosted = True  # a host application drives the engine, and owns the weights and the epochs
+        self.provenance: dict[str, Any] = {}  # for `run.json`
+        self.tracking: dict[str, Any] = {}  # what `--tracking` has added to the config
         self.step = 0
         self.clock = Clock()
         self.is_open = False
@@ -50,22 +47,6 @@ class Job:
     @cached_property
     def device(self) -> torch.device:
         return resources.choose_device(self.options.device)
-
-    def run(self, engine: str, prepare: Callable[[], object] | None = None) -> None:
-        """Run the config's `engine`. It is built only after `prepare`, since its network depends on the plan."""
-        config = parser.current()
-        if config is None:
-            raise UserError("Job.run belongs in a config's `run` section. From Python, call the engine's `run`.")
-        self.hosted = parser.literal_list("train::dataset::data") is not None
-        try:
-            with self.open():
-                if prepare:
-                    prepare()
-                    parser.rebuild(config, stale="active_plan", keep=("options", "job", "data", "planner"))
-                set_seeds(self.options.seed)  # the initial weights
-                config.get_parsed_content(engine).run()
-        except Stopped:
-            raise SystemExit(self._stopped_exit_code()) from None
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -89,13 +70,15 @@ class Job:
                 raise
             except Exception as error:
                 # The launcher answers a failure with SIGTERM, which must not cut off the message that explains it.
-                self.watchdog.close(restore_signals=world.current().size == 1)
+                self.watchdog.close(restore_signals=False)
                 self._record_failure(failure.first_cause(failure.describe(error))[0])
+                if cause := user_error_in(error):
+                    raise cause from cause.__cause__
                 raise
             else:
                 self._leave("finished", self.reason)
-            finally:
-                self.watchdog.close(restore_signals=False)
+            finally:  # a command keeps its handlers, since a second signal must not spoil its exit code
+                self.watchdog.close(restore_signals=not process.is_ours)
 
     def divide_cores(self, trains: bool) -> None:
         """Give the cores of ranks that sit training out to the others, for the steps. All ranks must call this."""
@@ -108,7 +91,7 @@ class Job:
     def computing(self, threads: int | None = None) -> Iterator[None]:
         """For a stretch of heavy work, on `threads` of torch's. Left out, on all of the rank's cores."""
         if self.device.type == "cpu":
-            tune_process()
+            process.tune_allocator()
         before = torch.get_num_threads()
         torch.set_num_threads(threads or resources.divide_cores(self.cores, self.device, 0)[0])
         try:
@@ -116,21 +99,20 @@ class Job:
         finally:
             torch.set_num_threads(before)
 
-    def describe(self, component: object) -> dict[str, Any] | None:
-        """The config that built `component`, with each expression as its `_expression_` and `_value_`."""
-        return parser.describe(component)
+    def describe(self, component: object) -> Any:
+        """The config that built `component`, or that of an id, as `rankwise.described` has it, or None."""
+        return None
 
     def _start(self, cleanup: ExitStack) -> None:
         options = self.options
         logs.to_console(cleanup)
-        # A queue's clock starts with the process, but a script or host application may be far older than its run.
-        is_command = getattr(sys.modules["__main__"].__spec__, "name", None) == "monai.bundle.__main__"
-        self.started = psutil.Process().create_time() if is_command else time.time()
+        self.started = process.start_time()
         if options.max_minutes:
             self.watchdog.deadline = self.started + 60 * options.max_minutes
         self.device = startup.join(options.device, self.backend)
         me = world.current()
         if self.device.type == "cuda":
+            cleanup.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
         world.from_leader(lambda: self._claim_output_dir(cleanup))
         self.cores = resources.share().cores
@@ -189,7 +171,6 @@ class Job:
         self.watchdog.close(restore_signals=False)
         self._release()
         world.disconnect()
-        self.watchdog.close(restore_signals=state == "finished")  # a second signal must not spoil a stop's exit code
 
     def _release(self) -> None:
         if self._lease:
@@ -210,9 +191,9 @@ class Job:
     def _stop_now(self, reason: str) -> None:
         self._write_status("stopped", reason)
         self._release()
-        os._exit(self._stopped_exit_code())
+        os._exit(self.stopped_exit_code())
 
     @staticmethod
-    def _stopped_exit_code() -> int:
+    def stopped_exit_code() -> int:
         """torchrun and spawn take any other status for a failure, and torchrun would restart the job."""
         return 0 if world.current().launcher in ("torchrun", "spawn") else EXIT_STOPPED

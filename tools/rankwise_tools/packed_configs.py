@@ -23,10 +23,17 @@ LOCAL = {
     *("fold", "group_pattern", "modality", "label_coding", "cache_mode", "device", "precision", "compile"),
     *("num_workers", "resume", "checkpoint_interval_seconds", "max_minutes", "hang_timeout_seconds", "profile_steps"),
     *("backend", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "displayable_configs"),
-    *("train", "validate", "options", "initialize", "run", "finalize"),
+    *("amp", "channels_last", "cpu_kernels", "is_not_rank0"),
+    *("train", "validate", "options", "check_options", "initialize", "run", "finalize"),
 }
 # What inference must do as validation did.
 PREDICTING = ("imports", "overlap", "tta", "largest_component", "preprocessing", "inferer", "postprocessing")
+METRICS = ("key_metric", "additional_metrics")
+# `monai.bundle.load` tells a config nothing of its folder, which the bundle's code must be imported from.
+OWN_FOLDER = (
+    "$next((str(w.config_root_path.resolve().parent) for f, _ in __import__('traceback').walk_stack(sys._getframe()) "
+    "if isinstance(w := f.f_locals.get('self'), monai.bundle.ConfigWorkflow)), '.')"
+)
 
 
 def _tidy(tree: Any) -> Any:
@@ -48,7 +55,9 @@ def _training(base: Config, model: Trained, overlay: str | None) -> Config:
     config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | PATHS}}
     config |= model.chosen
     for group in ("train", "validate"):  # the rest of these is wiring, a host's cases or the user's handlers
-        config[group] = base[group] | {id: part for id, part in ran.get(group, {}).items() if id in PREDICTING}
+        config[group] = base[group] | {
+            id: part for id, part in ran.get(group, {}).items() if id in PREDICTING + METRICS
+        }
     if model.options.get("plan"):
         config["plan"] = "$@bundle_root + '/models/plan.json'"
     if overlay:
@@ -70,7 +79,8 @@ def _import_ids(config: Config) -> set[str]:
 
 def _inference(config: Config, base: Config, training: Config, needs_network_def: bool) -> Config:
     before, ran = (
-        side | {id: part for id, part in side["validate"].items() if part != f"@{id}"} for side in (base, training)
+        side | {id: part for id, part in side["validate"].items() if part != f"@{id}" and id != "preprocessing"}
+        for side in (base, training)
     )
     ids = {*PREDICTING, *_import_ids(training)}
     config = config | {id: ran[id] for id in sorted(ids) if id in ran and ran[id] != before.get(id)}
@@ -98,6 +108,10 @@ def packed_configs(
     defaults = read_json(catalogue.shipped()["dynunet_ddp"] / "configs" / "train.json")
     for config in configs.values():  # a user's copy of a bundle may have their paths written in
         config |= {name: defaults.get(name) for name in PATHS & config.keys()}
+        if "check_options" in config:
+            config |= {"bundle_root": OWN_FOLDER, "initialize": ["@search_path", *config["initialize"]]}
+        elif "bundle_root" in config:  # a copy of an earlier release's bundle
+            config["bundle_root"] = OWN_FOLDER
     base = configs["train.json"]
     training = configs["train.json"] = _training(base, model, overlay)
     ensemble = [f"$@bundle_root + '/{path}'" for path in checkpoints] if len(checkpoints) > 1 else None

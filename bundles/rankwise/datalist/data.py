@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankwise.config import parser
 from rankwise.config.options import Options
 from rankwise.datalist import brats, checks, layouts, splits
 from rankwise.datalist.labels import Labels
@@ -51,24 +50,53 @@ class LazyItems(Sequence):
         return self.items[index]
 
 
-class Data:
-    """`kind` is labelled, brats or unlabelled. For inference, only BraTS data differs from the rest."""
+@dataclass(frozen=True)
+class Expected:
+    """What a trained model asks of the data. `split` is the file of its run, and `fold` the one that it trained on."""
 
-    def __init__(self, options: Options, kind: str = "labelled", for_inference: bool = False) -> None:
+    channels: list[str] | None = None
+    labels: Labels | None = None
+    split: Path | None = None
+    fold: int | str = 0
+
+
+class Data:
+    """`kind` is labelled, brats or unlabelled. For inference, only BraTS data differs from the rest.
+
+    Args:
+        given: the training and the validation cases, if a host application supplies them.
+        expected: called when the data is first read.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        kind: str = "labelled",
+        for_inference: bool = False,
+        given: Sequence[list[Any] | None] = (None, None),
+        expected: Callable[[], Expected] | None = None,
+    ) -> None:
         self.options = options
         self.kind = kind
         self.for_inference = for_inference
         self.labelled = kind != "unlabelled" and not for_inference
-        self.given = [parser.literal_list(id) for id in ("train::dataset::data", "validate::dataset::data")]
-        # A trained model's, set by the planner before the data is read.
-        self.model_channels: list[str] | None = None
-        self.model_labels: Labels | None = None
-        self.model_split: Path | None = None
-        self.fold = 0 if options.fold == "auto" else options.fold
+        self.given, self.expected = given, expected
         self.training = LazyItems(lambda: self.part("train"))
         self.validation = LazyItems(lambda: self.part("val"))
         self.evaluation = LazyItems(self._cases_to_score)
         self.everything = LazyItems(lambda: self.listing.cases)
+
+    @cached_property
+    def model(self) -> Expected:
+        return self.expected() if self.expected else Expected()
+
+    @cached_property
+    def fold(self) -> int | str:
+        return self.model.fold if self.options.fold == "auto" else self.options.fold
+
+    @cached_property
+    def model_channels(self) -> list[str] | None:
+        return self.model.channels
 
     @cached_property
     def listing(self) -> Listing:
@@ -126,8 +154,8 @@ class Data:
             coding = brats.recognise_coding(self.listing, values) if coding == "auto" else coding
             found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
         else:
-            found.labels = self.model_labels or Labels.of_dataset(self.listing.description, set().union(*values))
-            if not (self.model_labels or self.listing.description.get("labels")):
+            found.labels = self.model.labels or Labels.of_dataset(self.listing.description, set().union(*values))
+            if not (self.model.labels or self.listing.description.get("labels")):
                 found.problems += checks.stray_values(found.records)
         found.problems += checks.label_values(self.listing.cases, found.records, found.labels)
 
@@ -158,9 +186,9 @@ class Data:
 
     def _split_of_model(self) -> splits.Split | None:
         """The model's own split if this is its data; no split if it has seen none of these cases."""
-        if self.model_split is None or not self.model_split.is_file():
+        if self.model.split is None or not self.model.split.is_file():
             return None
-        split = splits.read_split(self.model_split)
+        split = splits.read_split(self.model.split)
         seen, names = splits.names_in(split), {case.name for case in self.listing.cases}
         return split if seen & names else [] if self.options.fold == "auto" else None
 
@@ -193,8 +221,8 @@ class Data:
 
     def _cases_to_score(self) -> list[Case]:
         cases = self.part("val") or self.listing.cases
-        if self.model_split and self.model_split.is_file() and self.model_fold is not None:
-            split = splits.read_split(self.model_split)
+        if self.model.split and self.model.split.is_file() and self.model_fold is not None:
+            split = splits.read_split(self.model.split)
             is_fold = isinstance(self.model_fold, int) and self.model_fold < len(split)
             trained = set(split[self.model_fold]["train"]) if is_fold else splits.names_in(split)
             if seen := [case.name for case in cases if case.name in trained]:
@@ -206,8 +234,14 @@ class Data:
 
     @property
     def model_fold(self) -> Any:
-        plan = self.model_split and self.model_split.parent / "models" / "plan.json"
+        plan = self.model.split and self.model.split.parent / "models" / "plan.json"
         return read_json(plan).get("data", {}).get("fold") if plan and plan.is_file() else None
+
+    def identity(self) -> dict[str, Any]:
+        """The fold, each case's content and its side of the split: what a resumed run must find unchanged."""
+        content = {name: [r.image_digest, r.label_digest] for name, r in self.checked.records.items()}
+        sides = {case.name: side for side in ("train", "val") for case in self.part(side)}
+        return {"fold": self.fold, "data": content, "split": sides}
 
     def part(self, side: str) -> list[Case]:
         """The `train` or `val` cases of the job's fold."""

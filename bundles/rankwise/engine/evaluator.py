@@ -27,7 +27,7 @@ from rankwise.errors import UserError
 from rankwise.job import Job
 from rankwise.model import zoo
 from rankwise.model.predictor import Predictor
-from rankwise.networks.accelerate import accelerate
+from rankwise.networks.tuned import use_cpu_kernels
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
@@ -213,8 +213,7 @@ class LossEvaluator(_CaseEvaluator):
 
     def _set_up(self) -> None:
         check_patch_size(self.network, self.plan.patch_size)
-        if self.job.options.cpu_kernels:
-            accelerate(self.network, self.job.device)
+        use_cpu_kernels(self.network, self.job.device, self.job.options.cpu_kernels)
 
     def _evaluate(self, case: dict[str, Any]) -> dict[str, Any]:
         seed = derive(case["index"])

@@ -37,7 +37,8 @@ class Gradient:
         self.slots, self.global_batch_size, self.micro_batch_size = slots, global_batch_size, micro_batch_size
         self.ranks = min(slots.step, global_batch_size)
         self.syncs: list[tuple[Mark, Mark]] = []
-        self.has_compiled = False
+        self.has_compiled = self.keeps_logits = False
+        self.logits: list[Tensor] = []  # of the last step's samples, if it `keeps_logits`
 
     def _adopt(self, tuning: Tuning) -> None:
         self.precision = tuning.precision
@@ -99,7 +100,7 @@ class Gradient:
             self(samples, seed)
             self._restore_buffers(buffers)
         self.network.zero_grad()
-        self.syncs = []
+        self.syncs, self.logits = [], []
         size = self.micro_batch_size
         parts = [(samples[at : at + size], derive(seed, self.slots[at])) for at in range(0, len(samples), size)]
         # If any rank accumulates, all make two passes, so that their collectives come in the same order.
@@ -123,11 +124,15 @@ class Gradient:
         return total
 
     def _forward(self, model: nn.Module, samples: Sequence[Sample], seed: int) -> Statistics:
-        image, target = (default_collate([sample[key] for sample in samples]) for key in ("image", "label"))
+        keys = [key for key in samples[0] if key in ("image", "label") or self.objective.takes(key)]
+        batch = {key: default_collate([sample[key] for sample in samples]) for key in keys}
+        image, target = batch.pop("image"), batch.pop("label")
         set_seeds(seed)  # dropout then repeats after a resume, and in the second of two passes
         with autocast(self.device, self.precision):
             output = self.inferer(image, model)
-        return self.objective.statistics(output, target)
+        if self.keeps_logits and torch.is_grad_enabled():
+            self.logits += self.objective.heads_of(output)[0].detach().float().unbind()
+        return self.objective.statistics(output, target, **batch)
 
     def _survey(self, parts: Sequence[tuple[Sequence[Sample], int]]) -> Statistics:
         """A first pass without gradients, for a loss that cannot go backward before it has seen every sample."""

@@ -15,7 +15,7 @@ class DiceCELoss(nn.Module):
 
     Args:
         sigmoid: the target is a 0/1 mask per channel, (B, C, ...), and every channel counts in Dice. Otherwise it
-            holds class indices, (B, 1, ...).
+            holds class indices, (B, 1, ...), or each class's share, (B, C, ...).
         batch: pool the samples before dividing, which steadies a class that most patches lack. Otherwise the loss is
             the mean of the samples' own losses.
         include_background: count class 0 in Dice. Cross-entropy always counts it.
@@ -49,7 +49,8 @@ class DiceCELoss(nn.Module):
     def statistics(self, logits: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         """Per sample: Dice's overlap and total, (B, classes), then summed cross-entropy and its term count, (B,)."""
         expected = (len(logits), logits.shape[1] if self.sigmoid else 1, *logits.shape[2:])
-        if target.shape != expected:
+        is_soft = not self.sigmoid and target.shape == logits.shape
+        if target.shape != expected and not is_soft:
             kind = "a mask per channel" if self.sigmoid else "class indices; for masks, set sigmoid=True"
             raise ValueError(f"The target has shape {tuple(target.shape)}, but the loss needs {expected} ({kind}).")
         if logits.shape[1] == 1 and not self.sigmoid:
@@ -63,7 +64,13 @@ class DiceCELoss(nn.Module):
             valid = target != IGNORED
             target = target * valid
             terms = valid.sum((1, 2)).float()
-        sums = _sigmoid_sums if self.sigmoid else _softmax_sums
+        if is_soft:
+            terms = terms / target.shape[1]
+        elif target.is_floating_point() and not self.sigmoid:
+            torch._assert_async(
+                (target.frac() == 0).all(), "Soft labels need a channel for each class, or sigmoid=True."
+            )
+        sums = _sigmoid_sums if self.sigmoid else _soft_sums if is_soft else _softmax_sums
         overlap, total, cross_entropy = sums(logits, target, valid)
         first = 0 if self.sigmoid or self.include_background else 1
         return overlap[:, first:], total[:, first:], cross_entropy, terms
@@ -86,6 +93,16 @@ def _sigmoid_sums(logits: Tensor, target: Tensor, valid: Tensor | None) -> tuple
     probabilities = _masked(logits.sigmoid(), valid)
     cross_entropy = _masked(F.binary_cross_entropy_with_logits(logits, target, reduction="none"), valid)
     return (probabilities * target).sum(2), probabilities.sum(2) + target.sum(2), cross_entropy.sum((1, 2))
+
+
+def _soft_sums(logits: Tensor, target: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    log_probabilities = logits.log_softmax(1)
+    probabilities = _masked(log_probabilities.exp(), valid)
+    return (
+        (probabilities * target).sum(2),
+        probabilities.sum(2) + target.sum(2),
+        -(log_probabilities * target).sum((1, 2)),
+    )
 
 
 def _softmax_sums(logits: Tensor, target: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

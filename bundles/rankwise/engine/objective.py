@@ -1,5 +1,6 @@
 """Losses as functions of the global batch, whoever holds which part of it."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -48,6 +49,9 @@ class Objective(nn.Module):
         self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
         self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
+        function = self.loss.statistics if self.has_statistics else getattr(self.loss, "forward", self.loss)
+        self.further_arguments = list(inspect.signature(function).parameters)[2:]
+        self.further_keys: list[str] = []
         parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
         if not self.spans_batch and any(getattr(part, "batch", False) is True for part in parts):
             raise UserError(
@@ -57,24 +61,34 @@ class Objective(nn.Module):
         if ignores_voxels and not getattr(self.loss, "ignore", False):
             raise UserError("The labels have an ignore value, but the loss has no `ignore`. Use rankwise.DiceCELoss.")
 
-    def statistics(self, output: Any, target: Any) -> Statistics:
+    def takes(self, key: str) -> bool:
+        """Whether the loss names a sample's `key`, such as a weight map, among its further arguments."""
+        return key in self.further_arguments
+
+    def statistics(self, output: Any, target: Any, **further: Tensor) -> Statistics:
         takes_names = isinstance(output, Mapping) and self.has_statistics and not isinstance(self.loss, DiceCELoss)
         heads = [output] if takes_names else self.heads_of(output)
-        targets = [_downsampled(target, head) for head in heads] if len(heads) > 1 else [target]
-        pairs = zip(heads, targets, strict=True)
+        self.further_keys = list(further)
+        statistics = []
+        for head in heads:
+            given = [target, *further.values()]
+            if len(heads) > 1:
+                given = [_downsampled(part, head) if part.shape[2:] == target.shape[2:] else part for part in given]
+            statistics.append(self._statistics(head, *given))
+        return statistics
+
+    def _statistics(self, head: Any, truth: Any, *further: Tensor) -> tuple[Tensor, ...]:
         if self.has_statistics:
-            return [tuple(self.loss.statistics(head, truth)) for head, truth in pairs]
+            return tuple(self._call(self.loss.statistics, head, truth, *further))
+        rows = (head.float(), truth.float(), *further)
         if self.spans_batch:
-            return [(head.float(), truth.float()) for head, truth in pairs]
+            return rows
         # One sample at a time: class weights, for one, would otherwise be normalised over whatever shares the pass.
-        return [
-            (
-                torch.stack(
-                    [self.loss(*pair).mean() for pair in zip(h.float().split(1), t.float().split(1), strict=True)]
-                ),
-            )
-            for h, t in pairs
-        ]
+        samples = zip(*(part.split(1) for part in rows), strict=True)
+        return (torch.stack([self._call(self.loss, *sample).mean() for sample in samples]),)
+
+    def _call(self, loss: Callable, head: Any, truth: Any, *further: Tensor) -> Any:
+        return loss(head, truth, **dict(zip(self.further_keys, further, strict=True)))
 
     def reduce(self, statistics: Statistics) -> Tensor:
         weights = [0.5**level for level in range(len(statistics))]
@@ -84,7 +98,7 @@ class Objective(nn.Module):
     def _reduce(self, rows: Sequence[Tensor]) -> Tensor:
         if self.has_statistics:
             return self.loss.reduce(*rows)
-        return self.loss(*rows).mean() if self.spans_batch else rows[0].mean()
+        return self._call(self.loss, *rows).mean() if self.spans_batch else rows[0].mean()
 
     def forward(self, output: Any, target: Any) -> Tensor:
         return self.reduce(self.statistics(output, target))

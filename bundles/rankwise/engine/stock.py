@@ -1,6 +1,6 @@
 """MONAI's own handlers on several ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ignite.engine import Engine
@@ -9,6 +9,14 @@ from rankwise.runtime import world
 
 # MetricsSaver and EarlyStopHandler are not among them: the other ranks would wait for ever.
 WRITERS = ("StatsHandler", "TensorBoardHandler", "MLFlowHandler", "CheckpointSaver", "LogfileHandler")
+
+
+def every_handler(handlers: Sequence[Any]) -> Iterator[Any]:
+    """With those that they hold in turn, as `handlers`."""
+    for handler in handlers:
+        yield handler
+        if isinstance(inner := getattr(handler, "handlers", None), list | tuple):
+            yield from every_handler(inner)
 
 
 class ByRank:

@@ -17,13 +17,15 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from rankwise.engine import tuning
 from rankwise.engine.gradient import Gradient
+from rankwise.engine.metrics import attach_metrics
 from rankwise.engine.objective import Objective
+from rankwise.engine.predictions import outputs
 from rankwise.engine.steps import QueuedStep, Step, settle
 from rankwise.engine.stock import ByRank
 from rankwise.engine.update import Update, load_optimizer
 from rankwise.errors import Stopped, UserError
 from rankwise.job import Job
-from rankwise.networks.accelerate import accelerate
+from rankwise.networks.tuned import use_cpu_kernels
 from rankwise.plan.build import check_patch_size
 from rankwise.plan.planner import Planner
 from rankwise.runtime import pulse, world
@@ -44,6 +46,7 @@ class TrainingEvents(EventEnum):
     READY = "ready"  # after STARTED, if the run is not finished already
     STEP_KNOWN = "step_known"  # `state.last_step` is new. On a GPU, the next step is under way by then
     EPOCH_CLOSED = "epoch_closed"  # all handlers of EPOCH_COMPLETED have run
+    CLOSED = "closed"  # and those of COMPLETED
 
 
 class Trainer(SupervisedTrainer):
@@ -56,6 +59,7 @@ class Trainer(SupervisedTrainer):
     Args:
         max_grad_norm: clip the global gradient's norm to this.
         ddp: arguments for `DistributedDataParallel`.
+        postprocessing: as in MONAI. With it or with metrics, `state.output` has each sample's `pred` and `label`.
     """
 
     def __init__(
@@ -71,8 +75,11 @@ class Trainer(SupervisedTrainer):
         train_handlers: Sequence[Any] = (),
         max_grad_norm: float | None = None,
         ddp: dict[str, Any] | None = None,
+        postprocessing: Callable | None = None,
+        key_train_metric: dict[str, Any] | None = None,
+        additional_metrics: dict[str, Any] | None = None,
     ) -> None:
-        self.plan = train_data_loader.plan
+        self.plan, self.preprocessing = train_data_loader.plan, train_data_loader.preprocessing
         self.objective = Objective(loss_function, self.plan.ignores_voxels, network)
         super().__init__(
             job.device,
@@ -96,6 +103,19 @@ class Trainer(SupervisedTrainer):
         self.state.skipped_steps = self.state.skipped_in_a_row = 0
         self._queued: QueuedStep | None = None
         self._pauses: list[tuple[Callable[[], object], Callable[[], None]]] = []
+        self._postprocessing = postprocessing
+        attach_metrics(self, key_train_metric, additional_metrics)
+        self._metrics = [*(key_train_metric or {}).values(), *(additional_metrics or {}).values()]
+        # What makes this run the run that it is, by role. Handlers add their parts.
+        self.recipe: dict[str, Any] = {
+            "max_grad_norm": max_grad_norm,
+            "network_def": network,
+            "loss": loss_function,
+            "optimizer": optimizer,
+            "patch_transforms": train_data_loader.stages.patch,
+            "device_transforms": train_data_loader.stages.device,
+            "patches_per_case": train_data_loader.patches_per_case,
+        }
         self.handlers = list(train_handlers)
         ByRank(self.handlers).attach(self)
 
@@ -108,6 +128,7 @@ class Trainer(SupervisedTrainer):
         job, state = self.job, self.state
         with job.open():
             self.planner.confirm()
+            self.cases, self.split = self.planner.data.identity(), self.planner.data.checked.split
             check_patch_size(self.network, self.plan.patch_size)
             state.epoch_length = self.loader.steps_per_epoch
             self.should_terminate = False
@@ -129,6 +150,7 @@ class Trainer(SupervisedTrainer):
                 with job.computing(job.threads), job.clock.measure("other"):
                     self._run_epochs()
                     self.fire_event(Events.COMPLETED)
+                    self.fire_event(TrainingEvents.CLOSED)
             except Stopped:
                 self._catch_up()
                 self.fire_event(Events.INTERRUPT)
@@ -182,8 +204,7 @@ class Trainer(SupervisedTrainer):
             *(counted(self.state.max_epochs, "epoch"), counted(self.state.epoch_length, "step")),
         )
         _warn(self.network, ranks)
-        if options.cpu_kernels:
-            accelerate(self.network, job.device)
+        use_cpu_kernels(self.network, job.device, options.cpu_kernels)
         self.objective.to(job.device)
         for module in self.network.modules():
             if options.gradient_checkpointing and hasattr(module, "use_checkpoint"):
@@ -195,7 +216,11 @@ class Trainer(SupervisedTrainer):
         chosen = self._tune()
         if chosen.precision != job.precision:
             self._use_precision(chosen.precision)
+        for metric in () if self.gradient else self._metrics:  # a rank that sits out has no samples for them
+            if self.has_event_handler(metric.iteration_completed):
+                self.remove_event_handler(metric.iteration_completed, Events.ITERATION_COMPLETED)
         if self.gradient:
+            self.gradient.keeps_logits = bool(self._metrics or self._postprocessing)
             self.gradient.set_up(chosen, self.grad_scaler, group, self.ddp)
             self.update = Update(self.network, self.optimizer, self.grad_scaler, self.max_grad_norm, group)
 
@@ -245,6 +270,9 @@ class Trainer(SupervisedTrainer):
         )
         self._queued = queued if trails else None
         due = self._settle(earlier if trails else queued, [bool(condition()) for condition, _ in self._pauses])
+        if self.gradient and self.gradient.keeps_logits:
+            predicted = outputs(state.batch, self.gradient.logits, self._postprocessing, self.plan.labels)
+            state.output = predicted if trails else [{**item, "loss": state.last_step.loss} for item in predicted]
         self.fire_event(Events.ITERATION_COMPLETED)
         for is_due, (_, action) in zip(due, self._pauses, strict=True):
             if is_due:

@@ -12,7 +12,6 @@ from ignite.engine import Events
 from tqdm import tqdm
 
 import rankwise
-from rankwise.config import parser
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_json
@@ -48,9 +47,6 @@ def validation_record(trainer: Trainer) -> Record | None:
 class MetricsWriter:
     """Writes `metrics.jsonl` and TensorBoard's events, and in `run.json` the options and each start of the run."""
 
-    def __init__(self) -> None:
-        self.provenance = parser.provenance()
-
     def attach(self, trainer: Trainer) -> None:
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
@@ -61,6 +57,7 @@ class MetricsWriter:
     def _open(self, trainer: Trainer) -> None:
         job, state = trainer.job, trainer.state
         last = {"train": state.iteration, "validation": state.iteration - state.epoch_is_open}
+        last["epoch"] = last["validation"]
         kept = [r for r in read_records(job.output_dir) if job.hosted or 0 < r["step"] <= last.get(r["kind"], 0)]
         self.log = MetricsLog(job.output_dir, kept)
         starts: list[Any] = []
@@ -70,9 +67,11 @@ class MetricsWriter:
         start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
         start |= state.tuning["chosen"]
         run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
-        write_json(job.output_dir / "run.json", {**run, **self.provenance})
+        write_json(job.output_dir / "run.json", {**run, **job.provenance})
 
     def _after_epoch(self, trainer: Trainer) -> None:
+        if metrics := trainer.state.recorded:  # those of training
+            self.log.add({"kind": "epoch", "step": trainer.state.iteration, "epoch": trainer.state.epoch, **metrics})
         if record := validation_record(trainer):
             self.log.add(record)
 

@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from ignite.engine import Events
+from monai.handlers import EarlyStopHandler
 
-from rankwise.config import parser
+from rankwise.engine.stock import every_handler
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import remove_partial_files
@@ -26,10 +27,11 @@ logger = logging.getLogger(__name__)
 class Checkpointer:
     """Rank 0 writes checkpoints in the background and chooses the one that all ranks continue from.
 
-    List it after the handlers whose files a checkpoint vouches for. Under a host application it does nothing.
+    It keeps the state of every handler that has `state_dict` and `load_state_dict`: rank 0's, which all ranks load.
+    Under a host application it does nothing.
 
     Args:
-        components: ids in the config whose arguments must not change between the parts of a run.
+        components: further ids in the config whose arguments must not change between the parts of a run.
     """
 
     def __init__(self, components: Sequence[str] = ()) -> None:
@@ -44,16 +46,16 @@ class Checkpointer:
             trainer.add_event_handler(Events.STARTED, lambda: logger.warning(notice))
             return
         self.trainer, self.folder = trainer, trainer.job.output_dir / "checkpoints"
-        self.components = {id: parser.resolved_config(id) for id in self.ids}
+        self.handler_states: dict[str, Any] = {}
         trainer.add_event_handler(Events.STARTED, self._resume)
         trainer.add_event_handler(TrainingEvents.READY, self._begin)
         trainer.pause_when(self._is_due, self._save)
         trainer.add_event_handler(TrainingEvents.EPOCH_CLOSED, self._after_epoch)
         trainer.add_event_handler(Events.INTERRUPT, lambda: self._save(wait=True))
-        trainer.add_event_handler(Events.COMPLETED, lambda: self._save(finished=True, wait=True))
+        trainer.add_event_handler(TrainingEvents.CLOSED, lambda: self._save(finished=True, wait=True))
 
     def _resume(self, trainer: Trainer) -> None:
-        self.settings = settings.collect(trainer, self.components)
+        self.settings = settings.collect(trainer, {id: trainer.job.describe(id) for id in self.ids})
         payload = world.bytes_from_leader(checkpoints.newest_sound(self.folder) if world.current().is_leader else None)
         if not payload:
             return
@@ -66,6 +68,7 @@ class Checkpointer:
                 "Change that back, or choose another output_dir."
             )
         trainer.resume(saved)
+        self.handler_states = saved["handlers"]
         if saved["finished"] and saved["epochs"] == state.max_epochs:
             state.is_finished = True
             logger.info("This run finished at step %d, so there is nothing to do. Raise epochs to extend it.", job.step)
@@ -79,9 +82,12 @@ class Checkpointer:
     def _changes(self, saved: dict[str, Any]) -> list[str]:
         job, epochs = self.trainer.job, self.trainer.state.max_epochs
         before, now = dict(saved["settings"]), dict(self.settings)
+        if saved["format_version"] == 1:
+            before = settings.of_format_1(before, now)
+        before = {key: before.get(key, value) for key, value in now.items()}  # `components` may have changed
         if epochs != saved["epochs"]:  # the schedule's numbers follow its length
             for side in (before, now):
-                side["lr_scheduler"] = isinstance(side.get("lr_scheduler"), dict) and side["lr_scheduler"]["_target_"]
+                side["lr_scheduler"] = settings.class_name(side.get("lr_scheduler"))
         if epochs < saved["epochs"]:
             before["epochs"], now["epochs"] = saved["epochs"], epochs
         if saved["precision_option"] != job.options.precision:  # `auto` may mean something else on other hardware
@@ -91,9 +97,22 @@ class Checkpointer:
     def _begin(self, trainer: Trainer) -> None:
         if world.current().is_leader:
             remove_partial_files(self.folder)
+        for name, handler in self._with_state().items():  # only now, since a handler may reset itself at STARTED
+            if name in self.handler_states:
+                handler.load_state_dict(self.handler_states[name])
         self.saved_at = time.monotonic()
         if not trainer.state.is_resumed:
             self._save(wait=True)  # from here on, the folder knows whose run it holds
+
+    def _with_state(self) -> dict[str, Any]:
+        """By class and count, so that other handlers may come and go around them."""
+        found: dict[str, Any] = {}
+        for handler in every_handler(self.trainer.handlers):
+            holder = handler._handler if isinstance(handler, EarlyStopHandler) else handler
+            if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict"):
+                names = (f"{type(handler).__name__} {count}" for count in itertools.count(1))
+                found[next(name for name in names if name not in found)] = holder
+        return found
 
     def _is_due(self) -> bool:
         if self.writing and self.writing.done():
@@ -116,7 +135,8 @@ class Checkpointer:
             state = checkpoints.snapshot(self.trainer.progress())
             checkpoints.refuse_unless_finite(state["network"])
             state |= {"finished": finished, "ranks": world.current().size, "precision_option": job.options.precision}
-            state |= {"settings": self.settings}
+            handlers = {name: checkpoints.loadable(one.state_dict(), name) for name, one in self._with_state().items()}
+            state |= {"settings": self.settings, "handlers": handlers}
             self.saved_at, self.writing = time.monotonic(), self.writer.submit(self._write, state)
             if wait:
                 self.writing.result()

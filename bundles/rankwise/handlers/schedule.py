@@ -5,8 +5,10 @@ import warnings
 from typing import Any
 
 from ignite.engine import Events
+from monai.handlers import EarlyStopHandler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from rankwise.engine.stock import every_handler
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import Stopped
 from rankwise.outputs.scores import describe
@@ -26,6 +28,7 @@ class Schedule:
         self.taken = 0
 
     def attach(self, trainer: Trainer) -> None:
+        trainer.recipe["lr_scheduler"] = self.scheduler
         if self.scheduler is not None:
             trainer.add_event_handler(Events.ITERATION_STARTED, self._catch_up)
 
@@ -55,9 +58,14 @@ class Validator:
     def __init__(self, validator: Any, interval: int) -> None:
         self.validator = validator
         self.interval = interval
+        self.handlers = getattr(validator, "handlers", [])  # so that checkpoints find those with state
 
     def attach(self, trainer: Trainer) -> None:
         trainer.state.validation_preprocessing = self.validator.loader.preprocessing  # what the plan records
+        trainer.recipe["key_metric"] = getattr(self.validator, "key", None)
+        for handler in every_handler(self.handlers):
+            if isinstance(handler, EarlyStopHandler):
+                handler.set_trainer(trainer)
         trainer.add_event_handler(TrainingEvents.READY, lambda: self.validator.loader.prepare())
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._validate)
 

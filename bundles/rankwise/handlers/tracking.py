@@ -4,7 +4,6 @@ import os
 
 from ignite.engine import Events
 
-from rankwise.config import parser
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.handlers.progress import step_record, validation_record
 from rankwise.outputs.mlflow_log import MlflowLog
@@ -17,21 +16,18 @@ class Tracker:
     It acts when the config has `tracking_uri`. List it after `MetricsWriter` and `Checkpointer`.
     """
 
-    def __init__(self) -> None:
-        uri = parser.value_of("tracking_uri")
-        self.uri = uri and (os.environ.get("MLFLOW_TRACKING_URI") or str(uri))  # the order of MONAI's own handler
-        self.experiment = str(parser.value_of("experiment_name") or "monai_experiment")
-        self.run_name = parser.value_of("run_name")
-
     def attach(self, trainer: Trainer) -> None:
+        uri = trainer.job.tracking.get("tracking_uri")
+        self.uri = uri and (os.environ.get("MLFLOW_TRACKING_URI") or str(uri))  # the order of MONAI's own handler
         if self.uri and world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._open)
             trainer.add_event_handler(TrainingEvents.STEP_KNOWN, lambda: self.log.add(step_record(trainer)))
             trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self.log.add(validation_record(trainer)))
-            trainer.add_event_handler(Events.COMPLETED, lambda: self.log.close("FINISHED"))
+            trainer.add_event_handler(TrainingEvents.CLOSED, lambda: self.log.close("FINISHED"))
             trainer.add_event_handler(Events.INTERRUPT, lambda: self.log.close("KILLED"))
 
     def _open(self, trainer: Trainer) -> None:
         job = trainer.job
-        self.log = MlflowLog(self.uri, self.experiment, self.run_name, job.output_dir, vars(job.options))
+        experiment = str(job.tracking["experiment_name"] or "monai_experiment")
+        self.log = MlflowLog(self.uri, experiment, job.tracking["run_name"], job.output_dir, vars(job.options))
         self.log.open(resume=trainer.state.is_resumed)

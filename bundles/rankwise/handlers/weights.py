@@ -8,6 +8,7 @@ from pathlib import Path
 from ignite.engine import Events
 from torch import nn
 
+from rankwise.described import values_of
 from rankwise.engine.trainer import Trainer, TrainingEvents
 from rankwise.errors import UserError
 from rankwise.files import remove_partial_files, write_json
@@ -41,10 +42,10 @@ class ModelSaver:
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network
-        self.description = describe_network(network)
 
     def attach(self, trainer: Trainer) -> None:
-        own = trainer.loader.preprocessing
+        self.description = describe_network(self.network, config=values_of(trainer.job.describe("network_def")))
+        own = trainer.preprocessing
         self.chain = getattr(trainer.state, "validation_preprocessing", own).recorded(trainer.job.describe, own)
         if world.current().is_leader:
             trainer.add_event_handler(TrainingEvents.READY, self._save_plan)
@@ -61,8 +62,8 @@ class ModelSaver:
             for path in filter(Path.exists, map(folder.joinpath, MODEL_FILES)):
                 path.replace(aside / path.name)
             logger.warning("%s held another run's model, which is now in %s.", folder, aside)
-        replace(trainer.loader.plan, network=self.description, chain=self.chain).save(folder / "plan.json")
-        write_json(trainer.job.output_dir / "split.json", trainer.planner.data.checked.split)
+        replace(trainer.plan, network=self.description, chain=self.chain).save(folder / "plan.json")
+        write_json(trainer.job.output_dir / "split.json", trainer.split)
 
     def _save_if_validated(self, trainer: Trainer) -> None:
         scores, epoch = trainer.state.scores, trainer.state.epoch

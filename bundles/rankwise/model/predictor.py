@@ -22,9 +22,9 @@ from rankwise.model import stored
 from rankwise.model.inputs import item_of
 from rankwise.model.postprocessing import Postprocessing
 from rankwise.model.preprocessing import Preprocessing
-from rankwise.model.windows import SlidingWindow
-from rankwise.networks.accelerate import accelerate
+from rankwise.model.windows import SlidingWindow, usual_batch_size
 from rankwise.networks.heads import heads_of
+from rankwise.networks.tuned import use_cpu_kernels
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.plan.build import build_network, build_transform, check_patch_size
 from rankwise.plan.plan import Plan
@@ -70,8 +70,7 @@ class Predictor:
         self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
         for network in self.networks:
             check_patch_size(network, plan.patch_size)
-            if cpu_kernels:
-                accelerate(network, device)
+            use_cpu_kernels(network, device, cpu_kernels)
 
     @classmethod
     def load(
@@ -222,7 +221,7 @@ def _parts(plan: Plan, settings: stored.Settings, device: torch.device) -> tuple
 
 
 def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inferer:
-    usual = {"batch_size": 1 if device.type == "cpu" else 2}
+    usual = {"batch_size": usual_batch_size(device)}
     if "inferer" not in settings:
         return SlidingWindow(plan.patch_size, plan.out_channels, settings.get("overlap", 0.5), **usual)
     spec = dict(settings["inferer"][0])
@@ -237,7 +236,7 @@ def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inf
                 raise _not_data("inferer", f"its {name} is computed")
             spec[name] = usual[name]
     try:
-        return kind(**spec)
+        return kind(**(usual if kind is SlidingWindow else {}) | spec)
     except (TypeError, ValueError) as error:
         raise _not_data("inferer", str(error)) from error
 

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch.nn import functional as F
 
 from rankwise.errors import UserError
 from rankwise.networks.heads import heads_of
+from rankwise.plan.plan import Plan
 from rankwise.runtime import pulse
 from rankwise.runtime.devices import send
 from rankwise.transforms.logits import Logits, Span
@@ -26,6 +28,10 @@ from rankwise.transforms.logits import Logits, Span
 logger = logging.getLogger(__name__)
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+def usual_batch_size(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else 2
 
 
 def windows(size: int, patch: int, overlap: float) -> dict[int, torch.Tensor]:
@@ -103,7 +109,7 @@ class WindowLogits(Logits):
         def attempt() -> torch.Tensor:
             return self.predictor(torch.stack([self._window(image, corner) for corner in corners[:count]]))
 
-        count = wanted = min(self.inferer.batch_size, len(corners))
+        count = wanted = min(self.inferer.batch_size or usual_batch_size(self.device), len(corners))
         logits = None
         while logits is None and count > 1:
             with suppress(torch.OutOfMemoryError):
@@ -155,7 +161,7 @@ class SlidingWindow(Inferer):
 
     Args:
         channels: the network's outputs.
-        batch_size: windows per forward pass. It halves by itself when the device runs out of memory.
+        batch_size: windows per forward pass, or None to suit the device. It halves when the device's memory runs out.
         stitch_memory_gb: the most that the running sums may take. Less means more windows are repeated.
     """
 
@@ -164,7 +170,7 @@ class SlidingWindow(Inferer):
         patch_size: Sequence[int],
         channels: int,
         overlap: float = 0.5,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         stitch_memory_gb: float = 3.0,
     ) -> None:
         self.patch_size = list(patch_size)
@@ -172,6 +178,10 @@ class SlidingWindow(Inferer):
         self.overlap = overlap
         self.batch_size = batch_size
         self.stitch_memory_gb = stitch_memory_gb
+
+    @classmethod
+    def from_plan(cls, plan: Plan, **changes: Any) -> "SlidingWindow":
+        return cls(**{"patch_size": plan.patch_size, "channels": plan.out_channels, "batch_size": None, **changes})
 
     def lazily(self, image: torch.Tensor, predictor: Forward, device: torch.device) -> Logits:
         """The logits of a (C, x, y, z) image that may stay on the host."""

@@ -124,12 +124,14 @@ class _Stage(stock.BasicLayer):
 class _Block(stock.SwinTransformerBlock):
     """Replaces only the attention half, so MONAI's `forward` still applies `use_checkpoint`."""
 
+    attends_by_cell = True  # on a CPU
+
     def forward_part1(self, x: Tensor, mask_matrix: Tensor | None) -> Tensor:
         if mask_matrix is not None:
             return super().forward_part1(x, mask_matrix)
         window, shift = stock.get_window_size(x.shape[1:4], self.window_size, self.shift_size)
         drops_weights = self.training and self.attn.attn_drop.p > 0
-        attend = attend_by_cell if x.device.type == "cpu" and not drops_weights else attend_fused
+        attend = attend_by_cell if x.is_cpu and self.attends_by_cell and not drops_weights else attend_fused
         # A MetaTensor would copy its metadata in every small step of the loops. The shortcut carries it on.
         x = x.as_tensor() if isinstance(x, MetaTensor) else x
         return self.attn.proj_drop(attend(self.attn, self.norm1(x), window, shift))

@@ -45,6 +45,19 @@ def refuse_unless_finite(weights: dict[str, torch.Tensor]) -> dict[str, torch.Te
     return weights
 
 
+def loadable(state: Any, owner: str) -> Any:
+    """A copy of a handler's state, as a later run will read it."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(snapshot(state), buffer)
+        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"The state_dict of the handler {owner} could not be loaded safely. "
+            "Give it only tensors, numbers and text, in lists and dictionaries."
+        ) from error
+
+
 def save_tensors(value: Any, path: Path) -> None:
     """Through memory, because torch's own writer hides a full disk behind a RuntimeError."""
     buffer = io.BytesIO()

@@ -9,7 +9,6 @@ from monai.bundle import ConfigComponent
 from monai.transforms import Transform
 from torch import nn
 
-from rankwise.config import parser
 from rankwise.errors import UserError
 from rankwise.plan.chain import DTYPES, arithmetic
 from rankwise.plan.nnunet import patch_divisors
@@ -18,7 +17,7 @@ from rankwise.plan.plan import Plan
 logger = logging.getLogger(__name__)
 
 
-def _locate(target: str) -> Any:
+def locate_class(target: str) -> Any:
     return locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
 
 
@@ -32,7 +31,7 @@ def _instantiate(spec: Any) -> Any:
     if "_target_" not in spec:
         return arguments
     target = spec["_target_"]
-    kind = _locate(target)
+    kind = locate_class(target)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(
             f"The plan's network needs {target}, which is not an importable torch.nn.Module class. Put its module on "
@@ -73,7 +72,7 @@ def build_transform(spec: dict[str, Any], plan: Plan) -> Transform:
         return part
 
     arguments = value({key: inner for key, inner in spec.items() if key != "_target_"})
-    if (kind := _locate(str(target))) is None:
+    if (kind := locate_class(str(target))) is None:
         raise refuse("its module cannot be imported, so put that on PYTHONPATH")
     # MONAI's readers and writers call whatever class their arguments name.
     is_transform = isinstance(kind, type) and issubclass(kind, Transform)
@@ -95,9 +94,9 @@ def build_network(plan: Plan, **changes: Any) -> nn.Module:
     return network
 
 
-def describe_network(network: nn.Module, id: str = "network_def") -> dict[str, Any]:
-    """What `build_network` needs to make this network again. Call it while the config is being built."""
-    spec = getattr(network, "rankwise_spec", None) or parser.resolved_config(id)
+def describe_network(network: nn.Module, id: str = "network_def", config: Any = None) -> dict[str, Any]:
+    """What `build_network` needs to make this network again. `config` is that of `id`, with its values."""
+    spec = getattr(network, "rankwise_spec", None) or config
     if isinstance(spec, dict) and isinstance(spec.get("_target_"), str):
         return spec
     logger.warning("%s is no `_target_` component, so evaluation and inference will need the same overlay.", id)

@@ -29,15 +29,23 @@ DTYPES = {
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop, ast.Load)
 
 
-def _step(name: str, **fields: str) -> dict[str, Any]:
-    return {"_target_": f"rankwise.{name}", **{key: {"_plan_": field} for key, field in fields.items()}}
+# The arguments that `from_plan` gives our components, with the fields of the plan that they are.
+PLANNED = {
+    "LoadCased": {"channels": "in_channels", "labels": "labels", "orientation": "orientation"},
+    "Normalized": {"rules": "normalization"},
+    "Resampled": {"spacing": "spacing", "interpolation": "interpolation", "masked_channels": "masked_channels"},
+    "Compactd": {"labels": "labels"},
+    "SlidingWindow": {"patch_size": "patch_size", "channels": "out_channels"},
+}
+
+
+def _step(name: str) -> dict[str, Any]:
+    return {"_target_": f"rankwise.{name}", **{key: {"_plan_": field} for key, field in PLANNED.get(name, {}).items()}}
 
 
 def stock(bundle: str) -> Chain | None:
     """The chain that a bundle comes with. None if the bundle is not one of ours."""
-    load = _step("LoadCased", channels="in_channels", labels="labels", orientation="orientation")
-    normalize, compact = _step("Normalized", rules="normalization"), _step("Compactd", labels="labels")
-    resample = _step("Resampled", spacing="spacing", interpolation="interpolation", masked_channels="masked_channels")
+    load, normalize, resample, compact = map(_step, ("LoadCased", "Normalized", "Resampled", "Compactd"))
     if bundle in ("dynunet_ddp", "swin_unetr_brats"):
         return [{**load, "crop": True}, normalize, resample, compact]
     if bundle in ("swin_unetr_btcv", "swin_unetr_pretrain"):
@@ -68,7 +76,10 @@ def as_data(config: Any) -> Any:
         return {"_opaque_": config} if isinstance(config, str) and re.fullmatch(r"<\w+>", config) else config
     if "_expression_" not in config:
         dropped = ("_desc_", "_requires_", "_disabled_")
-        return {key: as_data(inner) for key, inner in config.items() if key not in dropped and not _is_disabled(inner)}
+        data = {key: as_data(inner) for key, inner in config.items() if key not in dropped and not _is_disabled(inner)}
+        if name := re.fullmatch(r"rankwise\.(\w+)\.from_plan", str(data.get("_target_"))):
+            return _step(name[1]) | {key: value for key, value in data.items() if key not in ("_target_", "plan")}
+        return data
     text, value = config["_expression_"].removeprefix("$").strip(), config["_value_"]
     if field := re.fullmatch(r"@active_plan\.(\w+)", text):
         return {"_plan_": field[1]}

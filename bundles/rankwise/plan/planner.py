@@ -3,6 +3,9 @@
 import logging
 import re
 from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +13,7 @@ import numpy as np
 
 from rankwise.config.options import Options
 from rankwise.datalist import checks
-from rankwise.datalist.data import Data, Inspection
+from rankwise.datalist.data import Data, Expected, Inspection
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
@@ -51,11 +54,26 @@ class Planner:
     def __init__(self, options: Options, data: Data, rules: Rules, task: str) -> None:
         self.options = options
         self.data = data
+        if not data.expected:  # it was built outside a config
+            self.data = Data(data.options, data.kind, data.for_inference, data.given, lambda: self.expected)
         self.rules = rules
         self.task = task
         self._plan: Plan | None = None
         self._is_stand_in = False
         self._is_prepared = False
+        self._is_hosted = False
+
+    @property
+    def expected(self) -> Expected:
+        """What the model asks of the data. Nothing, while the plan is yet to be made from that."""
+        if self._is_hosted:
+            return Expected(self.plan().channels, self.plan().labels)
+        if self.task == "train" and not self.options.plan:
+            return Expected()
+        plan, is_stored = self._on_disk
+        expected = Expected(plan.channels, plan.labels if is_stored else None)
+        split = Path(checkpoints(self.options)[0]).parent.parent / "split.json"
+        return replace(expected, split=split, fold=plan.data.get("fold", 0)) if self.task == "evaluate" else expected
 
     def plan(self) -> Plan:
         """The prepared plan. Before that, as when a host application builds the bundle, one that needs no data."""
@@ -105,8 +123,7 @@ class Planner:
                 "The network was built before any data was read, and the bundle has no models/plan.json. "
                 "Write a plan with `rankwise check DATA --output plan.json`, and set the option plan to it."
             )
-        plan = self.plan()
-        self.data.model_channels, self.data.model_labels = plan.channels, plan.labels
+        plan, self._is_hosted = self.plan(), True
         if self.task != "inference":
             self._describe_data(plan)
         self._is_prepared = True
@@ -124,20 +141,19 @@ class Planner:
             self.rules.adopt(plan, read_weights(path), source)
             plan.has_weights = source is not None
 
-    def _from_file(self) -> Plan:
+    @cached_property
+    def _on_disk(self) -> tuple[Plan, bool]:
+        """The stored plan, or else the one that published weights imply; and whether it is the first."""
         first = checkpoints(self.options)[0]
         if self.task != "train" and not Path(first).is_file():
             raise UserError(f"The checkpoint {first} is not a file. Pass --checkpoint RUN/models/model.pt.")
         stored = self._stored()
-        plan = stored or self.rules.without_data(read_weights(first))
+        return stored or self.rules.without_data(read_weights(first)), stored is not None
+
+    def _from_file(self) -> Plan:
+        plan = deepcopy(self._on_disk[0])
         if self.task == "train":
             self._adopt_pretrained(plan)
-        self.data.model_channels = plan.channels
-        self.data.model_labels = plan.labels if stored else None
-        if self.task == "evaluate":
-            self.data.model_split = Path(first).parent.parent / "split.json"
-            if self.options.fold == "auto":
-                self.data.fold = plan.data.get("fold", 0)
         if self.task != "inference":
             plan.labels = self.data.checked.labels  # the data's own BraTS coding, or its names for published weights
         return plan

@@ -11,13 +11,15 @@ from rankwise.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
 
+BTCV_CLASSES = "background spleen rkid lkid gall eso liver sto aorta IVC veins pancreas rad lad".split()  # noqa: SIM905
+
 
 class SwinRules:
     """The planning rules of the Swin UNETR bundles.
 
     Args:
         normalization: one rule, for every channel.
-        published: the `channels` and `classes` (names, or `brats`) of weights that come with no plan.
+        published: the `channels` and `classes` (names, `brats` or `btcv`) of weights that come with no plan.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class SwinRules:
         if classes == "brats":
             labels = Labels.of_brats("brats2021")
         elif classes:
+            classes = BTCV_CLASSES if classes == "btcv" else classes
             outputs = sizes.get("out_channels", len(classes))
             labels = Labels.of_dataset({"labels": classes} if outputs == len(classes) else {}, range(outputs))
         plan = self._plan(channels, labels)

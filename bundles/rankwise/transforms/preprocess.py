@@ -13,6 +13,8 @@ from rankwise.datalist import images
 from rankwise.datalist.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
+from rankwise.plan.chain import PLANNED
+from rankwise.plan.plan import Plan
 from rankwise.transforms import grid, resample
 from rankwise.transforms.sample import on_grid
 from rankwise.wording import counted
@@ -38,7 +40,15 @@ def read_truth(case: Mapping[str, Any], labels: Labels) -> np.ndarray:
     return read_label_indices(source["label"], labels, stored, source["image"])[0]
 
 
-class LoadCased(Transform):
+class _Planned(Transform):
+    @classmethod
+    def from_plan(cls, plan: Plan, **changes: Any) -> Any:
+        """With the arguments that the plan has for it."""
+        name = next(kind.__name__ for kind in cls.__mro__ if kind.__name__ in PLANNED)
+        return cls(**{argument: getattr(plan, field) for argument, field in PLANNED[name].items()} | changes)
+
+
+class LoadCased(_Planned):
     """Reads a case's files and turns them to `orientation`, without interpolating.
 
     Args:
@@ -121,7 +131,7 @@ def _fill_holes(mask: np.ndarray) -> np.ndarray:
     return np.asarray(parts[1:-1, 1:-1, 1:-1] != parts[0, 0, 0])
 
 
-class Normalized(Transform):
+class Normalized(_Planned):
     """Applies one rule to each channel, in place.
 
     | scheme | what it does |
@@ -157,7 +167,7 @@ class Normalized(Transform):
         return dict(data)
 
 
-class Resampled(Transform):
+class Resampled(_Planned):
     """Resamples to `spacing`, which counts in the case's `orientation`; None keeps the present one.
 
     `masked_channels` stay 0 outside the body.
@@ -201,7 +211,7 @@ class Resampled(Transform):
         return item
 
 
-class Compactd(Transform):
+class Compactd(_Planned):
     """Halves the image's precision where that loses nothing that matters, and samples each class's voxels.
 
     A label becomes bytes only if that keeps its values. All on the image's grid become arrays, which the store maps.

@@ -1,0 +1,88 @@
+"""What only MONAI's config parser knows. It offers no hook, so it is found on the call stack; tests pin that."""
+
+import os
+import sys
+import traceback
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from rankwise.described import as_json, values_of
+
+
+def _callers(module: str, *functions: str) -> Iterator[FrameType]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == f"monai.bundle.{module}":
+            yield frame
+
+
+def current() -> ConfigParser | None:
+    """The parser that is building or running the caller, if any."""
+    return next((frame.f_locals["self"] for frame in _callers("config_parser", "get_parsed_content")), None)
+
+
+def is_command() -> bool:
+    """Whether this is `python -m monai.bundle run`, and not a script or an application that runs a bundle."""
+    frames = _callers("scripts", "run", "run_workflow")
+    return any(frame.f_back and frame.f_back.f_globals.get("__name__") == "fire.core" for frame in frames)
+
+
+def overridden_ids() -> list[str]:
+    """The ids given on the command line, or as keywords to `monai.bundle.run` and its kin."""
+    for frame in _callers("scripts", "create_workflow", "run"):
+        return [str(key).replace("#", "::") for key in frame.f_locals.get("_args", frame.f_locals.get("override", ()))]
+    return []
+
+
+def literal_list(id: str) -> list[Any] | None:
+    """The list that a host application has put at `id`, where the bundle has an expression."""
+    config = current()
+    value = config.get(id) if config else None
+    return value if isinstance(value, list) else None
+
+
+def value_of(id: str) -> Any:
+    """The value of an id that nothing refers to, such as one that MONAI or a host application adds. None if absent."""
+    config = current()
+    return config.get_parsed_content(id) if config and id in config else None
+
+
+def parse_again(config: ConfigParser, keep: Collection[str]) -> None:
+    """Have everything but `keep` built anew."""
+    built = config.ref_resolver.resolved_content
+    config.parse(reset=True)
+    config.ref_resolver.resolved_content.update({id: built[id] for id in keep if id in built})
+
+
+def rebuild(config: ConfigParser, stale: str, keep: Collection[str]) -> None:
+    """`parse_again`, if `stale` has been built."""
+    if stale in config.ref_resolver.resolved_content:
+        parse_again(config, keep)
+
+
+def described(config: ConfigParser, id: str) -> Any:
+    """The config of something already built, with references followed and each expression beside its value."""
+    raw = config.get(id)
+    if isinstance(raw, dict):
+        return {key: described(config, f"{id}::{key}") for key in raw if key not in ("_desc_", "_requires_")}
+    if isinstance(raw, list):
+        return [described(config, f"{id}::{index}") for index in range(len(raw))]
+    if isinstance(raw, str) and raw.startswith("@"):
+        return described(config, raw[1:])
+    value = as_json(config.ref_resolver.resolved_content.get(id, raw))
+    return {"_expression_": raw, "_value_": value} if isinstance(raw, str) and raw.startswith("$") else value
+
+
+def resolved_config(id: str) -> Any:
+    """The same with only the values, from the current parser."""
+    config = current()
+    return config and values_of(described(config, id))
+
+
+def provenance() -> dict[str, Any]:
+    """What `rankwise pack` needs to know of a run: its config with overlays and overrides, and where its code lay."""
+    config = current()
+    tree = {id: value for id, value in (config.get() if config else {}).items() if id != "_meta_"}
+    return {"config": as_json(tree), "python_path": [os.path.abspath(folder) for folder in sys.path]}
