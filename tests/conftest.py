@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 
 @pytest.fixture(scope="session", autouse=True)

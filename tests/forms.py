@@ -11,7 +11,7 @@ import pytest
 from nibabel import orientations
 from scipy.spatial.transform import Rotation
 
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 ORIENTATIONS = ["LPS", "ASL", "IRP", "RAS", "PIR", "SLA"]

@@ -14,13 +14,13 @@ import torch
 
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
-from rankwise_tools.launch import free_port
+from rankwise_tools.running.launch import free_port
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["monai.bundle", "fire", "torch._dynamo", "rankwise.handlers.cases", "rankwise.plan.swin"]
+    ["monai.bundle", "fire", "torch._dynamo", "rankwise.report.handlers.cases", "rankwise.plan.swin"]
 )
 
 # Small enough for a step to take milliseconds.

@@ -9,8 +9,8 @@ from monai.data import MetaTensor
 from monai.networks import blocks, nets
 from torch import distributed, nn
 
-from rankwise.networks.accelerate import accelerate
-from rankwise.networks.instance_norm import ChannelsLastInstanceNorm3d
+from rankwise.kernels.accelerate import accelerate
+from rankwise.kernels.instance_norm import ChannelsLastInstanceNorm3d
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ from monai import transforms as T
 
 from rankwise import SharedCacheDataset
 from rankwise.cache.boxed import Boxed
-from rankwise.sampling.samples import Stages
+from rankwise.train.sampling.samples import Stages
 from rankwise.transforms.patch import RandPatchd
 
 SHAPE = (1, 24, 20, 28)

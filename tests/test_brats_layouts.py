@@ -6,12 +6,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from rankwise.config.options import read_options
-from rankwise.datalist import images
-from rankwise.datalist.data import Data
+from rankwise.data import images
+from rankwise.data.data import Data
 from rankwise.errors import UserError
-from rankwise_tools import phantoms
-from rankwise_tools.rehearsal import guess_bundle
+from rankwise.runtime.options import read_options
+from rankwise_tools.data import phantoms
+from rankwise_tools.data.rehearsal import guess_bundle
 
 SHAPE = (24, 24, 20)
 

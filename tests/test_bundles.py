@@ -13,7 +13,8 @@ import harness
 from harness import records, start, train
 from rankwise.plan.build import build_network
 from rankwise.plan.plan import Plan
-from rankwise_tools import catalogue, phantoms
+from rankwise_tools import catalogue
+from rankwise_tools.data import phantoms
 
 BUNDLES = catalogue.shipped()
 

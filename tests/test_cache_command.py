@@ -10,7 +10,7 @@ import harness
 from harness import command
 from rankwise.errors import UserError
 from rankwise.store.entries import Store
-from rankwise_tools.cache import cache
+from rankwise_tools.data.cache import cache
 
 MIB = np.zeros(2**20, np.uint8)
 

@@ -12,19 +12,19 @@ import torch
 from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.data import MetaTensor
+from rankwise.config import parser
 
 import harness
 import rankwise
 from rankwise import Plan, Preprocessing, UserError
-from rankwise.config import parser
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.errors import user_error_in
-from rankwise.outputs import slices
 from rankwise.plan import chain
 from rankwise.plan.build import build_transform
+from rankwise.report import slices
 from rankwise_tools import catalogue
-from rankwise_tools.pack import pack
-from rankwise_tools.phantoms import save
+from rankwise_tools.data.phantoms import save
+from rankwise_tools.sharing.pack import pack
 from test_geometry import LABELS, random_case
 
 BOTH, MODES = ["image", "label"], ["bilinear", "nearest"]

@@ -12,11 +12,11 @@ import pytest
 import forms
 import harness
 from harness import command
-from rankwise.config.options import read_options
-from rankwise.datalist import survey
-from rankwise.datalist.data import Data
-from rankwise_tools import phantoms
+from rankwise.data import survey
+from rankwise.data.data import Data
+from rankwise.runtime.options import read_options
 from rankwise_tools.arguments import as_flags
+from rankwise_tools.data import phantoms
 
 
 def spoil(root):

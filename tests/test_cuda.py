@@ -15,7 +15,7 @@ import torch.distributed as dist
 import harness
 from benchmarks.sides.meters import REHEARSAL
 from harness import losses, records
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 GPUS = torch.cuda.device_count()
 DEVICE, BACKEND = ("cpu", "gloo") if os.environ.get(REHEARSAL) else ("cuda", "nccl")
@@ -91,7 +91,7 @@ class TestTraining:
 
 def train_in_a_group_of_one(words, counter):
     """One rank needs no process group, so the step is handed one."""
-    from rankwise.engine.trainer import Trainer
+    from rankwise.train.engine.trainer import Trainer
 
     card = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1, **card)

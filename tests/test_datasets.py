@@ -21,7 +21,7 @@ import harness
 from parts import Tally
 from rankwise import PartitionedCacheDataset, SharedCacheDataset, UserError
 from rankwise.runtime import world
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 KEYS = ["image", "label"]
 

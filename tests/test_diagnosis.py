@@ -16,7 +16,7 @@ import harness
 import parts
 import rankwise
 from harness import train
-from rankwise.outputs.diagnosis import PARTS, STEP_PARTS, Circumstances, diagnose
+from rankwise.report.diagnosis import PARTS, STEP_PARTS, Circumstances, diagnose
 from rankwise.runtime import cores
 from rankwise_tools.arguments import as_flags
 

@@ -13,8 +13,8 @@ from monai.transforms import Transform
 import harness
 from harness import assert_same_run, losses, mishap, records, status, train
 from rankwise import DiceCELoss, GlobalBatchLoss
-from rankwise.engine.objective import Objective
-from rankwise.handlers.settings import differences
+from rankwise.train.engine.objective import Objective
+from rankwise.train.handlers.settings import differences
 
 FROM_ENGINE = "$monai.handlers.from_engine(['pred', 'label'])"
 RECIPE = json.loads((harness.ROOT / "bundles/dynunet_ddp/configs/train.json").read_text())

@@ -17,13 +17,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import harness
 from rankwise import CaseLoader, Evaluator, Plan, Predictor, Preprocessing, Scorer, SharedCacheDataset, UserError
-from rankwise.engine.case_list import CaseList
-from rankwise.engine.evaluator import EvaluationEvents
-from rankwise.engine.metrics import attach_metrics, direction
-from rankwise.outputs import scores
+from rankwise.report import scores
 from rankwise.runtime import resources
-from rankwise_tools import model_card
-from rankwise_tools.trained import find_models
+from rankwise.train.engine.case_list import CaseList
+from rankwise.train.engine.evaluator import EvaluationEvents
+from rankwise.train.engine.metrics import attach_metrics, direction
+from rankwise_tools.sharing import model_card
+from rankwise_tools.sharing.trained import find_models
 
 PAIR = {"output_transform": "$monai.handlers.from_engine(['pred', 'label'])"}
 IOU = {"_target_": "MeanIoUHandler", "include_background": False, **PAIR}

@@ -5,8 +5,8 @@ import torch
 
 import harness
 from rankwise import UserError
-from rankwise_tools import trained
-from rankwise_tools.export import export
+from rankwise_tools.sharing import trained
+from rankwise_tools.sharing.export import export
 
 
 def sample(run, batch):
@@ -42,7 +42,7 @@ def test_bad_arguments_are_named(reference_run, tmp_path, monkeypatch):
         export(str(reference_run), format="tflite")
     with pytest.raises(UserError, match=r"no .*model\.pt"):
         export(str(tmp_path), format="torchscript")
-    monkeypatch.setattr("rankwise_tools.export.ONNX_PACKAGES", ("absent_package",))
+    monkeypatch.setattr("rankwise_tools.sharing.export.ONNX_PACKAGES", ("absent_package",))
     with pytest.raises(UserError, match="pip install"):
         export(str(reference_run))
 

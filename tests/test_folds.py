@@ -17,9 +17,10 @@ import pytest
 import harness
 from harness import losses, records, status
 from rankwise.files import read_json, write_json
-from rankwise.outputs import scores
-from rankwise_tools import jobs, phantoms
+from rankwise.report import scores
 from rankwise_tools.arguments import as_flags
+from rankwise_tools.data import phantoms
+from rankwise_tools.running import jobs
 
 
 class Forked:

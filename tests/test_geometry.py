@@ -12,9 +12,9 @@ from scipy.spatial.transform import Rotation
 
 import forms
 import rankwise
-from rankwise.datalist.labels import Labels
-from rankwise.outputs.predictions import write_prediction
-from rankwise_tools.phantoms import save
+from rankwise.data.labels import Labels
+from rankwise.report.predictions import write_prediction
+from rankwise_tools.data.phantoms import save
 
 LABELS = Labels([0, 205, 420], {"a": [205], "b": [420]})
 ALL_ORIENTATIONS = [

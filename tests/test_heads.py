@@ -6,9 +6,9 @@ from monai.networks.nets import BasicUNetPlusPlus
 from torch import nn
 
 from rankwise import DiceCELoss, UserError
-from rankwise.engine.objective import Objective
 from rankwise.networks.heads import heads_of
-from rankwise_tools.export import _Logits
+from rankwise.train.engine.objective import Objective
+from rankwise_tools.sharing.export import _Logits
 
 torch.manual_seed(0)
 FULL, OTHER, HALF, QUARTER = (torch.randn(2, 3, size, size, size) for size in (8, 8, 4, 2))

@@ -14,7 +14,7 @@ from ignite.engine import Events
 import harness
 from harness import TINY_NETWORK, assert_same_run, losses, mishap, records, status, train
 from meta_device import META, Meter
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 meter = Meter()
 
@@ -133,7 +133,7 @@ class AsOnAGpu:
     """Has the CPU read each step's numbers one step late, and notes that it did."""
 
     def attach(self, trainer):
-        from rankwise.engine import trainer as module
+        from rankwise.train.engine import trainer as module
 
         module.EAGER_DEVICES = ()
         note = Path(trainer.job.output_dir, "trailed")
@@ -220,7 +220,7 @@ class Card:
         self.seconds = seconds
 
     def attach(self, trainer):
-        from rankwise.engine import tuning
+        from rankwise.train.engine import tuning
 
         def compile(network):
             def compiled(image):

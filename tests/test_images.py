@@ -12,12 +12,12 @@ import pytest
 
 import forms
 from rankwise import filenames
-from rankwise.datalist import images
-from rankwise.datalist.listing import Case
-from rankwise.datalist.survey import measure
+from rankwise.data import images
+from rankwise.data.listing import Case
+from rankwise.data.survey import measure
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES, MOST_VALUES
-from rankwise_tools.phantoms import save
+from rankwise_tools.data.phantoms import save
 
 AFFINE = np.array([[0.8, 0, 0, -5], [0, 1.1, 0, 7], [0, 0, 2.5, 11], [0, 0, 0, 1]])
 ARRAY = np.random.default_rng(0).integers(0, 900, (7, 9, 11)).astype(np.int16) * (np.arange(11) > 0).astype(np.int16)

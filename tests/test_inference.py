@@ -10,7 +10,7 @@ import pytest
 
 import forms
 import harness
-from rankwise_tools.phantoms import organ, save
+from rankwise_tools.data.phantoms import organ, save
 
 IMAGE = organ(0, (15, 27, 13))[0]
 AFFINE = forms.tilted(np.diag([1.1, 0.9, 1.3, 1]))

@@ -9,10 +9,10 @@ import torch
 
 import forms
 import harness
-from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.data.labels import IGNORED, Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES
-from rankwise.outputs.scores import read_table
+from rankwise.report.scores import read_table
 
 LEARN = {"epochs": 1, "steps_per_epoch": 40, "global_batch_size": 2, "learning_rate": 0.02, "quick": True}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.config.options import read_options
-from rankwise.datalist import data, splits
-from rankwise.datalist.layouts import discover
-from rankwise.datalist.listing import Case
+from rankwise.data import data, splits
+from rankwise.data.layouts import discover
+from rankwise.data.listing import Case
 from rankwise.errors import UserError
+from rankwise.runtime.options import read_options
 
 
 def touch(root, *names):
@@ -229,7 +229,7 @@ def test_a_wrong_split_file(content, message, tmp_path):
 
 @pytest.mark.real_data
 def test_the_published_lists(real_data):
-    from rankwise.datalist.labels import Labels
+    from rankwise.data.labels import Labels
 
     paths = sorted((real_data / "datalists").glob("*.json"))
     assert len(paths) == 11

@@ -5,7 +5,7 @@ import torch
 from monai import losses
 from torch.nn import functional as F
 
-from rankwise.engine.losses import DiceCELoss
+from rankwise.train.engine.losses import DiceCELoss
 
 both_modes = pytest.mark.parametrize("sigmoid", [False, True])
 both_poolings = pytest.mark.parametrize("batch", [False, True])

@@ -10,7 +10,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import harness
-from rankwise.config import schema
+from rankwise import schema
 from rankwise.errors import UserError
 from rankwise_tools import catalogue
 

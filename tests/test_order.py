@@ -8,7 +8,7 @@ import torch
 
 from rankwise.runtime import resources, world
 from rankwise.runtime.spread import deal
-from rankwise.sampling.order import Order, slots_of
+from rankwise.train.sampling.order import Order, slots_of
 
 
 def cases_of_pass(order, number):

@@ -14,10 +14,11 @@ import torch
 import environments
 import harness
 from rankwise import UserError
-from rankwise.outputs import scores
-from rankwise_tools import catalogue, phantoms
-from rankwise_tools.pack import pack
-from rankwise_tools.verify import verify
+from rankwise.report import scores
+from rankwise_tools import catalogue
+from rankwise_tools.data import phantoms
+from rankwise_tools.sharing.pack import pack
+from rankwise_tools.sharing.verify import verify
 
 OWN_CODE = {
     "lab/__init__.py": "",

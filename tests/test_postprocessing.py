@@ -12,12 +12,12 @@ from scipy import ndimage
 
 import forms
 from rankwise import KeepLargestComponentd, LoadCased, Postprocessing, Resampled, Restored, UserError
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.errors import user_error_in
 from rankwise.model import zoo
 from rankwise.transforms.logits import WholeLogits
 from rankwise.transforms.restore import keep_largest_component
-from rankwise_tools.phantoms import save
+from rankwise_tools.data.phantoms import save
 
 CLASSES = Labels([0, 1, 4], {"a": [1], "b": [4]}, ignore=9)
 REGIONS = Labels.of_brats("brats2021")

@@ -15,12 +15,12 @@ from monai.transforms import FillHolesd, Lambdad
 import forms
 import harness
 from rankwise import Plan, Postprocessing, Predictor, Preprocessing, UserError
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.plan import chain
 from rankwise.plan.build import build_network
 from rankwise.transforms.restore import keep_largest_component
-from rankwise_tools import phantoms
-from rankwise_tools.pack import pack
+from rankwise_tools.data import phantoms
+from rankwise_tools.sharing.pack import pack
 
 IMAGE = np.pad(phantoms.organ(0, (15, 37, 13))[0], 2)
 AFFINE = forms.tilted(np.diag([1.1, 0.9, 1.3, 1]))
@@ -215,7 +215,7 @@ import rankwise
 predictor = rankwise.Predictor.load(sys.argv[1])
 assert predictor.predict(sys.argv[2]).shape == predictor.probabilities(sys.argv[2]).shape[:3]
 assert not (changed := [(old, new) for old, new in zip(before, state()) if old != new]), changed
-assert not [name for name in sys.modules if name.startswith(("rankwise.job", "rankwise.engine", "rankwise.handlers"))]
+assert not [name for name in sys.modules if name.startswith(("rankwise.runtime.job", "rankwise.train.engine", "rankwise.handlers"))]
 """
 
 

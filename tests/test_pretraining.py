@@ -7,8 +7,8 @@ from monai.losses import ContrastiveLoss
 from torch.utils.data import default_collate
 
 from rankwise.errors import UserError
-from rankwise.networks.pretraining import PretrainingLoss, SwinPretrainer
-from rankwise.transforms.views import RandViewsd
+from rankwise.pretraining.network import PretrainingLoss, SwinPretrainer
+from rankwise.pretraining.views import RandViewsd
 
 
 def views(image, seed, **options):

@@ -10,10 +10,10 @@ import torch
 
 import harness
 from rankwise import Plan, Predictor
-from rankwise_tools.export import export
-from rankwise_tools.pack import pack
-from rankwise_tools.report import report
-from rankwise_tools.verify import verify
+from rankwise_tools.results.report import report
+from rankwise_tools.sharing.export import export
+from rankwise_tools.sharing.pack import pack
+from rankwise_tools.sharing.verify import verify
 from released import runs
 
 RECORDED = json.loads((runs.HERE / "recorded.json").read_text())

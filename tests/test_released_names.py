@@ -10,13 +10,6 @@ import rankwise
 from released.runs import HERE
 
 API = json.loads((HERE / "api.json").read_text())
-# These have lost a released name in a move. Once one has it back, its test fails until it leaves this list.
-BROKEN = (
-    "rankwise.engine.inferer",
-    "rankwise.handlers.stock",
-    "rankwise.handlers.weights",
-    "rankwise.sampling.loaders",
-)
 
 
 @pytest.mark.parametrize("name", API["exports"])
@@ -38,13 +31,7 @@ def test_an_export_takes_its_released_arguments(name):
     assert {kind for _, kind, _ in released if kind.startswith("VAR_")} <= kinds
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, marks=pytest.mark.xfail(path in BROKEN, reason="moved", strict=True))
-        for path in API["modules"]
-    ],
-)
+@pytest.mark.parametrize("path", API["modules"])
 def test_a_released_module_has_its_functions_and_classes(path):
     module = importlib.import_module(path)
     assert [name for name in API["modules"][path] if not callable(getattr(module, name, None))] == []

@@ -18,13 +18,13 @@ from PIL import Image
 
 import harness
 from harness import records, train
-from rankwise.datalist.images import Volume
-from rankwise.datalist.labels import Labels
+from rankwise.data.images import Volume
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import write_json
-from rankwise.outputs import charts, slices
-from rankwise.outputs.metrics import write_records
-from rankwise_tools.report import report
+from rankwise.report import charts, slices
+from rankwise.report.metrics import write_records
+from rankwise_tools.results.report import report
 
 NAMES = ["<script>alert(1)<", "=1+1", "$a_$ & \"b'", "long_" * 24]
 CLASS = "<b>$organ_$"

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from harness import assert_same_run, files_in, losses, mishap, records, status, train
 from rankwise.errors import UserError
-from rankwise.outputs import checkpoints
-from rankwise_tools import phantoms
+from rankwise.train import checkpoints
+from rankwise_tools.data import phantoms
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 import rankwise
 from meta_device import META, Meter
 from rankwise import Stages, UserError
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 
 CPU = torch.device("cpu")
 KEYS = ["image", "label"]

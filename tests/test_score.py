@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import harness
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import write_json
-from rankwise.outputs import scores
-from rankwise_tools import phantoms, postprocessing
-from rankwise_tools.masks import Pair
-from rankwise_tools.score import score
+from rankwise.report import scores
+from rankwise_tools.data import phantoms
+from rankwise_tools.results import postprocessing
+from rankwise_tools.results.masks import Pair
+from rankwise_tools.results.score import score
 
 LABELS = Labels([0, 1, 2], {"organ": [1], "lesion": [2]})
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from meta_device import META, Meter
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.model.windows import SlidingWindow, WindowLogits, windows
 from rankwise.transforms import restore
 from rankwise.transforms.restore import KeepLargestComponentd, Restored

@@ -10,9 +10,9 @@ import pytest
 
 import harness
 from rankwise.errors import UserError
-from rankwise_tools import scale, slurm
-from rankwise_tools.jobs import Job, Queue
-from rankwise_tools.slots import Machine, Slot, divide
+from rankwise_tools.running import scale, slurm
+from rankwise_tools.running.jobs import Job, Queue
+from rankwise_tools.running.slots import Machine, Slot, divide
 
 CORES = sorted(os.sched_getaffinity(0))
 NOTE = """

@@ -9,7 +9,7 @@ import torch
 
 from harness import assert_same_run, losses, mishap, records, start
 from rankwise.networks.swin import SwinUNETR
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 SHORT = {"quick": True, "epochs": 1, "steps_per_epoch": 3, "precision": "fp32"}
 SMALL_BRAIN = (48, 60, 32)

@@ -9,8 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
-from rankwise.outputs import mlflow_log
-from rankwise.outputs.metrics import MetricsLog, scalars
+from rankwise.report import mlflow_log
+from rankwise.report.metrics import MetricsLog, scalars
 
 needs_mlflow = pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="needs the extra test-slow")
 

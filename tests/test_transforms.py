@@ -8,13 +8,13 @@ import torch
 from monai import transforms as monai
 from scipy import ndimage
 
-from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.data.labels import IGNORED, Labels
 from rankwise.errors import UserError
-from rankwise.sampling.samples import Stages
+from rankwise.train.sampling.samples import Stages
 from rankwise.transforms import intensity, resample
 from rankwise.transforms.patch import RandPatchd, RandQuarterTurnd, cut
 from rankwise.transforms.preprocess import Compactd, CropToNonzerod, LoadCased, Normalized, Resampled
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 CPU = torch.device("cpu")
 LABELS = Labels([0, 1, 2], {"organ": [1], "lesion": [2]})

@@ -9,9 +9,9 @@ import torch
 from monai.networks.nets import DynUNet, SegResNet, UNet
 
 from rankwise.errors import UserError
-from rankwise.networks.pretraining import SwinPretrainer
 from rankwise.networks.swin import SwinUNETR
 from rankwise.networks.weights import Weights, load_weights, read_weights, swin_arguments
+from rankwise.pretraining.network import SwinPretrainer
 
 
 def swin(inputs=1, classes=3, feature_size=12):

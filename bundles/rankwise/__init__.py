@@ -1,62 +1,81 @@
 """Components for MONAI bundles that behave the same on any number of ranks."""
 
+import ast
 import importlib
-from typing import Any
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rankwise import moved
 
 __version__ = "0.1.0"
 
-# Names are imported on first use, so that `import rankwise` costs nothing.
-_EXPORTS = {
-    "errors": "UserError",
-    "bundle.options": "read_options",
-    "bundle.root": "bundle_root open_bundle",
-    "bundle.components": "Job Data",
-    "runtime.whoami": "whoami",
-    "plan.plan": "Plan",
-    "plan.planner": "Planner",
-    "plan.nnunet": "NnUNetRules",
-    "plan.swin": "SwinRules",
-    "cache.datasets": "SharedCacheDataset PartitionedCacheDataset cache_dataset",
-    "transforms.preprocess": "LoadCased CropToNonzerod Normalized Resampled Compactd",
-    "transforms.patch": "RandPatchd RandQuarterTurnd",
-    "transforms.intensity": "RandNoised RandBlurd RandBrightnessd RandContrastd RandLowResolutiond RandGammad "
-    "RandScaled RandShiftd NormalizePatchd KeepZerosd LabelsToRegionsd",
-    "transforms.views": "RandViewsd",
-    "transforms.restore": "Restored KeepLargestComponentd",
-    "model.preprocessing": "Preprocessing",
-    "sampling.samples": "Stages",
-    "sampling.loaders": "PatchLoader",
-    "sampling.cases": "CaseLoader",
-    "plan.build": "build_network",
-    "networks.swin": "SwinUNETR",
-    "networks.pretraining": "SwinPretrainer PretrainingLoss",
-    "engine.losses": "DiceCELoss",
-    "engine.objective": "GlobalBatchLoss",
-    "model.windows": "SlidingWindow",
-    "model.postprocessing": "Postprocessing",
-    "model.predictor": "Predictor",
-    "engine.trainer": "Trainer",
-    "engine.evaluator": "Evaluator LossEvaluator",
-    "handlers.weights": "PretrainedLoader ModelSaver",
-    "handlers.trained": "CheckpointLoader",
-    "handlers.resume": "Checkpointer",
-    "handlers.schedule": "Schedule Validator Stopper",
-    "handlers.progress": "MetricsWriter ProgressLogger",
-    "handlers.diagnosis": "Diagnosis Profiler",
-    "handlers.report": "Reporter",
-    "handlers.tracking": "Tracker",
-    "engine.stock": "ByRank",
-    "handlers.cases": "Scorer PredictionWriter",
-}
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-__all__ = sorted(_MODULES)
+# The public names. Editors read this list, and so does `__getattr__`, which imports a name only when it is first used.
+if TYPE_CHECKING:
+    from rankwise.bundle.components import Data, Job
+    from rankwise.bundle.options import read_options
+    from rankwise.bundle.root import bundle_root, open_bundle
+    from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, cache_dataset
+    from rankwise.errors import UserError
+    from rankwise.model.postprocessing import Postprocessing
+    from rankwise.model.predictor import Predictor
+    from rankwise.model.preprocessing import Preprocessing
+    from rankwise.model.windows import SlidingWindow
+    from rankwise.networks.swin import SwinUNETR
+    from rankwise.plan.build import build_network
+    from rankwise.plan.nnunet import NnUNetRules
+    from rankwise.plan.plan import Plan
+    from rankwise.plan.planner import Planner
+    from rankwise.plan.swin import SwinRules
+    from rankwise.pretraining.evaluator import LossEvaluator
+    from rankwise.pretraining.network import PretrainingLoss, SwinPretrainer
+    from rankwise.pretraining.views import RandViewsd
+    from rankwise.report.handlers.cases import PredictionWriter, Scorer
+    from rankwise.report.handlers.diagnosis import Diagnosis, Profiler
+    from rankwise.report.handlers.progress import MetricsWriter, ProgressLogger
+    from rankwise.report.handlers.report import Reporter
+    from rankwise.report.handlers.tracking import Tracker
+    from rankwise.runtime.whoami import whoami
+    from rankwise.train.engine.evaluator import Evaluator
+    from rankwise.train.engine.losses import DiceCELoss
+    from rankwise.train.engine.objective import GlobalBatchLoss
+    from rankwise.train.engine.stock import ByRank
+    from rankwise.train.engine.trainer import Trainer
+    from rankwise.train.handlers.resume import Checkpointer
+    from rankwise.train.handlers.schedule import Schedule, Stopper, Validator
+    from rankwise.train.handlers.trained import CheckpointLoader
+    from rankwise.train.handlers.weights import ModelSaver, PretrainedLoader
+    from rankwise.train.sampling.cases import CaseLoader
+    from rankwise.train.sampling.loaders import PatchLoader
+    from rankwise.train.sampling.samples import Stages
+    from rankwise.transforms.intensity import (
+        KeepZerosd,
+        LabelsToRegionsd,
+        NormalizePatchd,
+        RandBlurd,
+        RandBrightnessd,
+        RandContrastd,
+        RandGammad,
+        RandLowResolutiond,
+        RandNoised,
+        RandScaled,
+        RandShiftd,
+    )
+    from rankwise.transforms.patch import RandPatchd, RandQuarterTurnd
+    from rankwise.transforms.preprocess import Compactd, CropToNonzerod, LoadCased, Normalized, Resampled
+    from rankwise.transforms.restore import KeepLargestComponentd, Restored
+else:
 
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"rankwise.{_MODULES[name]}"), name)
+    def __dir__() -> list[str]:
+        return __all__
 
+    _LIST = next(node for node in ast.parse(Path(__file__).read_bytes()).body if isinstance(node, ast.If))
+    _MODULES = {alias.name: node.module for node in _LIST.body for alias in node.names}
+    __all__ = sorted(_MODULES)
 
-def __dir__() -> list[str]:
-    return __all__
+sys.meta_path.append(moved.Forwarder(__name__, moved.HOMES))

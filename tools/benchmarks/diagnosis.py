@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import workspace
 from rankwise.files import read_json, write_json
 from rankwise_tools import catalogue
-from rankwise_tools.launch import bundle_command, run_ranks
+from rankwise_tools.running.launch import bundle_command, run_ranks
 
 EPOCHS, STEPS_PER_EPOCH = 3, 25
 

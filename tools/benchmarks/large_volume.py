@@ -13,10 +13,11 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.plan.plan import Plan
-from rankwise_tools import catalogue, phantoms
-from rankwise_tools.launch import bundle_command
+from rankwise_tools import catalogue
+from rankwise_tools.data import phantoms
+from rankwise_tools.running.launch import bundle_command
 
 SHAPE = (512, 512, 600)
 CLASSES = 100

@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rankwise_tools import catalogue, phantoms
+from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
-from rankwise_tools.launch import bundle_command, free_port
+from rankwise_tools.data import phantoms
+from rankwise_tools.running.launch import bundle_command, free_port
 
 RANKS = 2
 SCHEDULE = {"epochs": 1, "steps_per_epoch": 30, "fold": "all"}

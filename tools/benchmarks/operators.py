@@ -13,7 +13,7 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from benchmarks import workspace
-from rankwise.networks.accelerate import accelerate
+from rankwise.kernels.accelerate import accelerate
 from rankwise.runtime.allocator import tune_process
 
 PASSES = 10

@@ -35,7 +35,9 @@ def call_many(
     side: str, function: str, /, copies: int, cores: int | None = 1, one_job: bool = False, **arguments: Any
 ) -> list[Any]:
     """The same in several processes at once. With `one_job` they are ranks; otherwise each has a GPU to itself."""
-    from rankwise_tools.launch import free_port  # nnU-Net's interpreter imports this module, and has no rankwise
+    from rankwise_tools.running.launch import (
+        free_port,  # nnU-Net's interpreter imports this module, and has no rankwise
+    )
 
     job = {"WORLD_SIZE": copies, "LOCAL_WORLD_SIZE": copies, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     everything, processes = usable_cores(), []

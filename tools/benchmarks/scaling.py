@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import workspace
 from benchmarks.processes import call_many, usable_cores
-from rankwise_tools.launch import gpu_count
+from rankwise_tools.running.launch import gpu_count
 
 ROUNDS = 4
 BATCH_PER_RANK = 2

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workspace
-from rankwise.outputs.run import Run
+from rankwise.report.run import Run
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
-from rankwise_tools.launch import bundle_command
-from rankwise_tools.scale import ENDLESS, watch
+from rankwise_tools.running.launch import bundle_command
+from rankwise_tools.running.scale import ENDLESS, watch
 
 STEPS = 50
 NAIVE_STEPS = 10  # they can take seconds each

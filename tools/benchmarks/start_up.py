@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.store.fingerprint import SETTLED_SECONDS
-from rankwise_tools import catalogue, phantoms
-from rankwise_tools.launch import bundle_command
+from rankwise_tools import catalogue
+from rankwise_tools.data import phantoms
+from rankwise_tools.running.launch import bundle_command
 
 COUNTS = (1_000, 10_000)
 SHAPE = (12, 12, 12)

@@ -42,7 +42,7 @@ def _measure(ours: bool) -> tuple[float, float]:
     import psutil
     import torch
 
-    from rankwise.networks.accelerate import accelerate
+    from rankwise.kernels.accelerate import accelerate
     from rankwise.networks.swin import SwinUNETR
     from rankwise.runtime.allocator import tune_process
 

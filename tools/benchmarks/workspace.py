@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.processes import call, usable_cores
-from rankwise_tools import phantoms
+from rankwise_tools.data import phantoms
 
 ROOT = Path(__file__).parent.parent.parent
 BRATS_CASES = 22

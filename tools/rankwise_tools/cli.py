@@ -9,20 +9,20 @@ from rankwise.errors import user_error_in
 
 # name: (module and function, arguments, what it does)
 COMMANDS = {
-    "demo": ("demo.demo", "", "Train, evaluate and predict on generated phantoms."),
+    "demo": ("running.demo.demo", "", "Train, evaluate and predict on generated phantoms."),
     "list": ("catalogue.list_bundles", "", "List the bundles."),
     "copy": ("catalogue.copy", "BUNDLE DIR", "Copy a bundle, to edit it."),
-    "check": ("check.check", "DATA", "List a dataset's problems, and show its plan."),
-    "cache": ("cache.cache", "[list|build|prune]", "Look at, fill or prune the cache."),
+    "check": ("data.check.check", "DATA", "List a dataset's problems, and show its plan."),
+    "cache": ("data.cache.cache", "[list|build|prune]", "Look at, fill or prune the cache."),
     "doctor": ("running.doctor.doctor", "[--nproc N]", "Try everything that a run needs from this machine or job."),
-    "launch": ("launch.launch", "BUNDLE", "Run a bundle on several ranks of this machine."),
-    "folds": ("folds.folds", "BUNDLE", "Cross-validate, or run a list of experiments, on the devices at hand."),
-    "scale": ("scale.scale", "BUNDLE", "Measure which use of this machine finishes sooner."),
-    "score": ("score.score", "PREDICTIONS LABELS", "Score a folder of masks against another."),
-    "report": ("report.report", "RUN...", "Write a run's report, or compare several runs."),
-    "pack": ("pack.pack", "RUN --output FILE.zip", "Make a self-contained bundle of a trained model."),
-    "verify": ("verify.verify", "BUNDLE_OR_ZIP", "Check a bundle as the model zoo does."),
-    "export": ("export.export", "RUN", "Write TorchScript and ONNX."),
+    "launch": ("running.launch.launch", "BUNDLE", "Run a bundle on several ranks of this machine."),
+    "folds": ("running.folds.folds", "BUNDLE", "Cross-validate, or run a list of experiments, on the devices at hand."),
+    "scale": ("running.scale.scale", "BUNDLE", "Measure which use of this machine finishes sooner."),
+    "score": ("results.score.score", "PREDICTIONS LABELS", "Score a folder of masks against another."),
+    "report": ("results.report.report", "RUN...", "Write a run's report, or compare several runs."),
+    "pack": ("sharing.pack.pack", "RUN --output FILE.zip", "Make a self-contained bundle of a trained model."),
+    "verify": ("sharing.verify.verify", "BUNDLE_OR_ZIP", "Check a bundle as the model zoo does."),
+    "export": ("sharing.export.export", "RUN", "Write TorchScript and ONNX."),
 }
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from rankwise import job
 from rankwise.bundle import opening, parser
-from rankwise.config.options import Options
-from rankwise.datalist import data
+from rankwise.data import data
 from rankwise.errors import Stopped, UserError
+from rankwise.runtime import job
+from rankwise.runtime.options import Options
 from rankwise.runtime.seeds import set_seeds
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from monai.bundle import ConfigParser
 
+from rankwise import schema
 from rankwise.bundle import opening, parser
-from rankwise.config import schema
 from rankwise.errors import UserError
 from rankwise.plan import chain
 

@@ -7,8 +7,8 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
+from rankwise import schema
 from rankwise.bundle import parser
-from rankwise.config import schema
 from rankwise.errors import user_error_in
 from rankwise.runtime import process, world
 

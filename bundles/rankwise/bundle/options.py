@@ -11,10 +11,10 @@ from typing import Any
 from fire.parser import DefaultParseValue
 from jsonschema import Draft202012Validator
 
+from rankwise import schema
 from rankwise.bundle import keys, opening, parser
-from rankwise.config import schema
-from rankwise.config.options import Options
 from rankwise.errors import UserError
+from rankwise.runtime.options import Options
 
 WORDS = {**opening.WORDS, "none": None}
 

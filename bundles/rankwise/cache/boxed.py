@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.datalist.images import nonzero_box
+from rankwise.data.images import nonzero_box
 
 
 @dataclass

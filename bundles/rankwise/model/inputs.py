@@ -7,9 +7,9 @@ from typing import Any
 
 from nibabel.spatialimages import SpatialImage
 
-from rankwise.datalist import brats, layouts
-from rankwise.datalist.images import InMemory
-from rankwise.datalist.listing import Case, Listing
+from rankwise.data import brats, layouts
+from rankwise.data.images import InMemory
+from rankwise.data.listing import Case, Listing
 from rankwise.errors import UserError
 from rankwise.plan.plan import Plan
 

@@ -11,7 +11,7 @@ from monai import transforms as stock
 from monai.networks import one_hot
 from monai.transforms.compose import execute_compose
 
-from rankwise.datalist.labels import Labels
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.model import zoo
 from rankwise.model.preprocessing import flattened

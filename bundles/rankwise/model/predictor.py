@@ -15,8 +15,8 @@ from monai.inferers import Inferer, SlidingWindowInferer
 from monai.networks import eval_mode
 from torch import Tensor, nn
 
-from rankwise.datalist import checks
-from rankwise.datalist.images import to_nifti
+from rankwise.data import checks
+from rankwise.data.images import to_nifti
 from rankwise.errors import UserError, user_error_in
 from rankwise.model import stored
 from rankwise.model.inputs import item_of

@@ -11,7 +11,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 
-from rankwise.config import schema
+from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.plan import chain

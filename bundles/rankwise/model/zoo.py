@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.data.labels import IGNORED, Labels
 from rankwise.transforms import grid
 from rankwise.transforms.preprocess import read_truth
 

@@ -1,1 +1,1 @@
-"""Networks and their faster kernels, and loading weights into them."""
+"""Networks, their outputs, and loading weights into them."""

@@ -9,6 +9,6 @@ def use_cpu_kernels(network: nn.Module, device: torch.device, enabled: bool = Tr
         if hasattr(module, "attends_by_cell"):
             module.attends_by_cell = enabled  # type: ignore[assignment]
     if enabled and device.type == "cpu":
-        from rankwise.networks.accelerate import accelerate
+        from rankwise.kernels.accelerate import accelerate
 
         accelerate(network, device)

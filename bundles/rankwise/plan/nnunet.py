@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.config.options import Options
-from rankwise.datalist.data import Inspection
-from rankwise.datalist.labels import Labels
-from rankwise.datalist.survey import QUANTILE_LEVELS, Record
+from rankwise.data.data import Inspection
+from rankwise.data.labels import Labels
+from rankwise.data.survey import QUANTILE_LEVELS, Record
 from rankwise.errors import UserError
 from rankwise.networks.weights import Weights
 from rankwise.plan import topology as rules
 from rankwise.plan.plan import Plan
+from rankwise.runtime.options import Options
 
 # nnU-Net's special channel names.
 SCHEMES = {"ct": "ct", "nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}

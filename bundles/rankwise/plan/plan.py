@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rankwise.config import schema
-from rankwise.datalist.labels import Labels
+from rankwise import schema
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_text
 from rankwise.plan import chain as chains

@@ -11,14 +11,14 @@ from typing import Protocol
 
 import numpy as np
 
-from rankwise.config.options import Options
-from rankwise.datalist import checks
-from rankwise.datalist.data import Data, Expected, Inspection
+from rankwise.data import checks
+from rankwise.data.data import Data, Expected, Inspection
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
 from rankwise.plan import chain
 from rankwise.plan.plan import Plan
+from rankwise.runtime.options import Options
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from rankwise.config.options import Options
-from rankwise.datalist.data import Inspection
-from rankwise.datalist.labels import Labels
+from rankwise.data.data import Inspection
+from rankwise.data.labels import Labels
 from rankwise.networks.weights import Weights, swin_arguments
 from rankwise.plan.plan import Plan
+from rankwise.runtime.options import Options
 
 logger = logging.getLogger(__name__)
 

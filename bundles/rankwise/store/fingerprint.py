@@ -32,7 +32,7 @@ LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel")
 # MONAI's readers for other formats, and the distributions that do their work.
 READERS = {"ITKReader": "itk", "PydicomReader": "pydicom", "NrrdReader": "pynrrd", "PILReader": "pillow"}
 # The parts of this package that decide what an entry holds.
-OWN_SOURCES: tuple[str, ...] = ("datalist/images.py", "datalist/survey.py", "datalist/labels.py", "cache/codec.py")
+OWN_SOURCES: tuple[str, ...] = ("data/images.py", "data/survey.py", "data/labels.py", "cache/codec.py")
 OWN_SOURCES += ("cache/boxed.py", "transforms/preprocess.py", "transforms/resample.py", "transforms/grid.py")
 # A file changed twice within its file system's clock tick would look unchanged.
 SETTLED_SECONDS = 2.0

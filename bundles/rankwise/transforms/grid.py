@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.datalist.images import Volume
+from rankwise.data.images import Volume
 
 Geometry = Mapping[str, Any]
 MOST_DRIFT_VOXELS = 0.01

@@ -17,7 +17,7 @@ from monai.transforms import Randomizable
 from torch import Tensor
 from torch.nn import functional as F
 
-from rankwise.datalist.labels import IGNORED, Labels
+from rankwise.data.labels import IGNORED, Labels
 from rankwise.errors import UserError
 from rankwise.runtime.devices import send
 from rankwise.transforms.batched import Batched, Slot, run

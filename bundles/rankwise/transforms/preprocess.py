@@ -9,8 +9,8 @@ import torch
 from monai.transforms import Transform
 from scipy import ndimage
 
-from rankwise.datalist import images
-from rankwise.datalist.labels import Labels
+from rankwise.data import images
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.plan.chain import PLANNED

@@ -11,8 +11,8 @@ import torch
 from monai.transforms import Transform
 from scipy import ndimage
 
-from rankwise.datalist.images import to_stored_order
-from rankwise.datalist.labels import Labels
+from rankwise.data.images import to_stored_order
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.transforms import grid, resample
 from rankwise.transforms.logits import Logits, WholeLogits

@@ -15,9 +15,9 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 from benchmarks.sides import meters
-from rankwise.engine import trainer, tuning
+from rankwise.train.engine import trainer, tuning
 from rankwise.runtime import world
-from rankwise.sampling.loaders import PatchLoader
+from rankwise.train.sampling.loaders import PatchLoader
 from rankwise_tools import catalogue
 
 Task = dict[str, Any]

@@ -1,1 +1,1 @@
-"""Commands that start jobs, or try the machine that they will run on."""
+"""Starting jobs, and finding out how to."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankwise.errors import UserError
 from rankwise_tools.arguments import as_flags, count, number
-from rankwise_tools.launch import run_ranks
+from rankwise_tools.running.launch import run_ranks
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def _option(name: str, text: Any) -> Any:
     """Read a flag as the bundles read their option of that name."""
     from jsonschema import Draft202012Validator
 
-    from rankwise.config import schema
+    from rankwise import schema
 
     spec = schema.load("options")["properties"][name]
     value = {"true": True, "false": False}.get(str(text).lower(), int(text) if str(text).isdigit() else text)

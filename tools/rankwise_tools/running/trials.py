@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise.errors import UserError
-from rankwise.networks.accelerate import accelerate
+from rankwise.kernels.accelerate import accelerate
 from rankwise.runtime import world
 from rankwise.runtime.devices import autocast, send
 from rankwise.runtime.workers import in_workers

@@ -1,1 +1,0 @@
-"""Options and their schemas, and what the config parser can tell about them."""

@@ -1,0 +1,123 @@
+"""A dataset's label values, the classes that are scored, and the way from network outputs back to values."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rankwise.data import brats
+from rankwise.errors import UserError
+from rankwise.limits import MOST_CLASSES
+
+IGNORED = 255
+
+
+def _first_largest(logits: torch.Tensor) -> torch.Tensor:
+    """`argmax(0)`, which torch does not vectorise on a CPU."""
+    if logits.device.type != "cpu" or logits.dtype != torch.float32:
+        return logits.max(dim=0).indices
+    top, count = logits.amax(dim=0), len(logits)
+    from_end, is_top = torch.zeros_like(top), torch.empty_like(top)
+    for index, channel in enumerate(logits):
+        torch.maximum(from_end, torch.eq(channel, top, out=is_top).mul_(count - index), out=from_end)
+    return (count - from_end) % count
+
+
+@dataclass
+class Labels:
+    """Inside rankwise a label is its index in `values`, whose first is the background.
+
+    `classes` gives the values that make up each class. Where classes overlap, the network has a sigmoid output for
+    each, and `paint` lists (output, value) pairs in the order in which they are painted; otherwise it is None and the
+    network has a softmax output for each value. `empty_score` is the Dice of a class that is rightly absent; None
+    leaves it out of means.
+    """
+
+    values: list[int]
+    classes: dict[str, list[int]]
+    paint: list[list[int]] | None = None
+    ignore: int | None = None
+    empty_score: float | None = None
+    coding: str | None = None
+
+    @classmethod
+    def of_brats(cls, coding: str, cavity: bool = False) -> "Labels":
+        core, oedema, enhancing = brats.CODINGS[coding]
+        values = [0, core, oedema, enhancing, *([brats.CAVITY] if cavity and coding == "brats2023" else [])]
+        regions = {"TC": [core, enhancing], "WT": [core, oedema, enhancing], "ET": [enhancing]}
+        return cls(values, regions, [[1, oedema], [0, core], [2, enhancing]], empty_score=1.0, coding=coding)
+
+    @classmethod
+    def of_dataset(cls, description: dict[str, Any], found: Collection[int]) -> "Labels":
+        """From a Decathlon's or nnU-Net's `labels`, or with no such entry, from the values found."""
+        declared = description.get("labels") or {str(value): f"label_{value}" for value in sorted(found)}
+        classes: dict[str, list[int]] = {}
+        for key, entry in enumerate(declared) if isinstance(declared, list) else declared.items():
+            name, members = (entry, key) if str(key).lstrip("-").isdigit() and isinstance(entry, str) else (key, entry)
+            try:
+                values = [int(value) for value in (members if isinstance(members, list) else [members])]
+            except (ValueError, TypeError):
+                values = []
+            if not values:
+                raise UserError(f"The label {name!r} has the value {members!r}. Give it a whole number.")
+            if values != [0]:
+                classes[f"{name}_{values[0]}" if name in classes else str(name)] = values
+        ignore = classes.pop("ignore", [None])[0]
+        values = [0, *sorted({value for members in classes.values() for value in members} - {0})]
+        if not 1 < len(values) <= MOST_CLASSES + 1:
+            raise UserError(f"The labels have {len(values) - 1} classes. Use labels with 1 to {MOST_CLASSES}.")
+        if all(len(members) == 1 for members in classes.values()):
+            return cls(values, dict(sorted(classes.items(), key=lambda item: item[1])), ignore=ignore)
+        order = description.get("regions_class_order", [])
+        if len(order) != len(classes):
+            raise UserError("The labels are regions. Add regions_class_order to dataset.json, with a value for each.")
+        return cls([0, *sorted({*values, *order} - {0})], classes, [list(pair) for pair in enumerate(order)], ignore)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.paint else len(self.values)
+
+    @property
+    def class_indices(self) -> list[list[int]]:
+        return [[self.values.index(value) for value in members] for members in self.classes.values()]
+
+    def unknown(self, found: Collection[int], source: object) -> str | None:
+        """What to say if `found` has values that these labels lack."""
+        strange = sorted(set(found) - {*self.values, self.ignore})
+        if not strange:
+            return None
+        remedy = "set label_coding" if self.coding else "add them to the dataset's labels"
+        return (
+            f"{source} holds the unknown label values {strange[:10]}; known are {self.values}. Correct it, or {remedy}."
+        )
+
+    def to_indices(self, array: np.ndarray) -> np.ndarray:
+        """Map known values to bytes, in memory that does not grow with the number of classes."""
+        index = {value: position for position, value in enumerate(self.values)}
+        if self.ignore is not None:
+            index[self.ignore] = IGNORED
+        if min(index) >= 0 and max(index) < 2**16:
+            table = np.zeros(max(index) + 1, np.uint8)
+            table[list(index)] = list(index.values())
+            return table[array]
+        indices = np.zeros_like(array, np.uint8)
+        for value, position in index.items():
+            indices[array == value] = position
+        return indices
+
+    def to_values(self, indices: np.ndarray) -> np.ndarray:
+        kind = next(
+            k for k in (np.uint8, np.int16, np.int32) if np.array_equal(np.array(self.values).astype(k), self.values)
+        )
+        return np.array(self.values, kind)[indices]
+
+    def decide(self, logits: torch.Tensor) -> torch.Tensor:
+        """From (outputs, ...) logits to label indices."""
+        if not self.paint:
+            return _first_largest(logits).to(torch.uint8)
+        indices = torch.zeros_like(logits[0], dtype=torch.uint8)
+        for output, value in self.paint:
+            indices.masked_fill_(logits[output] > 0, self.values.index(value))
+        return indices

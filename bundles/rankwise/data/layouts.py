@@ -1,0 +1,181 @@
+"""Recognising how a dataset is laid out."""
+
+import os
+import re
+from contextlib import suppress
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+from rankwise import schema
+from rankwise.data import brats
+from rankwise.data.listing import CHANNEL_NUMBER, Case, Listing, Problem, composed, image_files, tell_apart, visible
+from rankwise.data.lists import read_list, read_table
+from rankwise.errors import UserError
+from rankwise.filenames import stem
+from rankwise.files import read_json
+
+IMAGE_FOLDERS = ("imagestr", "images", "img", "image")
+LABEL_FOLDERS = ("labelstr", "labels", "label", "masks", "segmentations")
+FOLDER_OF_IMAGES = "a folder of images"
+MOST_NUMBERED_CHANNELS = 8
+# BTCV pairs img0001 with label0001, and many hospitals x_image with x_seg.
+ROLE = r"(image|img|volume|label|mask|segmentation|seg|gt)"
+ROLE_IN_NAME = re.compile(rf"^{ROLE}[-_]?|[-_]{ROLE}$", re.I)
+
+
+def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_inference: bool = False) -> Listing:
+    if dataset_dir is None and datalist is None:
+        raise UserError("No data was given. Pass --dataset_dir with the dataset's folder.")
+    if dataset_dir is not None and not os.path.exists(dataset_dir):
+        raise UserError(f"dataset_dir {dataset_dir} does not exist. Pass the folder that holds the dataset.")
+    if labelled and datalist is None and os.path.isfile(dataset_dir or ""):
+        dataset_dir, datalist = os.path.dirname(dataset_dir or ""), dataset_dir
+    bases = [Path(dataset_dir)] if dataset_dir else []
+    try:
+        if datalist is not None:
+            listing = read_list(Path(datalist), [*bases, Path(datalist).parent], labelled, for_inference)
+            if bases and "labels" not in listing.description:
+                listing.description = {**_description(bases[0]), **listing.description}
+        else:
+            listing = _labelled(bases[0]) if labelled else _unlabelled(bases[0], for_inference)
+    except OSError as error:
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check dataset_dir.") from error
+    if not listing.cases and not listing.problems:
+        expected = "a dataset.json, images/ and labels/, or BraTS case folders" if labelled else "images"
+        raise UserError(
+            f"Found no cases in {datalist or dataset_dir}. Put {expected} in dataset_dir, or pass --datalist."
+        )
+    listing.cases.sort(key=lambda case: case.name)
+    return listing
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    """The folder's dataset.json. Its cases are checked by whoever reads them."""
+    path = folder / "dataset.json"
+    content = read_json(path) if path.is_file() else {}
+    description = {"training": content} if isinstance(content, list) else content
+    schema.validate({**description, "training": []} if isinstance(description, dict) else content, "datalist", path)
+    return dict(description)
+
+
+def _subfolder(root: Path, names: tuple[str, ...]) -> Path | None:
+    folders = {path.name.lower(): path for path in visible(root) if path.name.lower() in names and path.is_dir()}
+    return next((folders[name] for name in names if name in folders), None)
+
+
+def _is_list_of_cases(path: Path) -> bool:
+    with suppress(UserError):
+        if path.suffix.lower() == ".json":
+            content = read_json(path)
+            return isinstance(content, dict) and bool(content.get("training"))
+        return path.suffix.lower() in (".csv", ".tsv") and any("label" in row for row in read_table(path))
+    return False
+
+
+def _labelled(root: Path) -> Listing:
+    description = _description(root)
+    images, labels = _subfolder(root, IMAGE_FOLDERS), _subfolder(root, LABEL_FOLDERS)
+    if description.get("training") or isinstance(description.get("dataset"), dict):
+        listing = read_list(root / "dataset.json", [root], labelled=True)
+    elif "channel_names" not in description and (lists := list(filter(_is_list_of_cases, visible(root)))):
+        if len(lists) > 1:
+            raise UserError(
+                f"{root} holds several lists of cases: {[p.name for p in lists]}. Pick one with --datalist."
+            )
+        listing = read_list(lists[0], [root], labelled=True)
+    elif images and labels:
+        listing = _paired(images, labels)
+    elif images:
+        raise UserError(f"{root} has {images.name}/ but no folder of labels. Put them in labels/ or labelsTr/.")
+    else:
+        listing = brats.find_case_folders(root, labelled=True)
+    listing.description = {**description, **listing.description}
+    preprocessed = Path(os.environ.get("nnUNet_preprocessed", root.parent.parent / "nnUNet_preprocessed"))  # noqa: SIM112
+    splits = [root / "splits_final.json", preprocessed / root.name / "splits_final.json"]
+    listing.split_file = next(filter(Path.is_file, splits), None)
+    return listing
+
+
+def _cases_in(folder: Path, whole_names: set[str] | None = None) -> list[Case]:
+    """One case a file, except that `x_0000`, `x_0001` and so on are the channels of `x`, as in nnU-Net."""
+    files = [(composed(stem(path)), str(path)) for path in image_files(folder)]
+    stems = {name for name, _ in files}
+    cases: list[Case] = []
+    numbered: dict[str, Case] = {}
+    for name, path in files:
+        base = CHANNEL_NUMBER.sub("", name)
+        if base == name or name in (whole_names or ()) or (whole_names is None and f"{base}_0000" not in stems):
+            cases.append(Case(name, [path]))
+        else:
+            numbered.setdefault(base, Case(base, [])).image.append(path)
+    return [*cases, *numbered.values()]
+
+
+def split_numbered_cases(listing: Listing) -> None:
+    """Take `scan_0000` and `scan_0001` for two cases of one channel, unless the data shows them to be channels."""
+
+    def is_numbered(case: Case) -> bool:
+        return len(case.image) > 1 and bool(CHANNEL_NUMBER.search(stem(case.image[0])))
+
+    counts = {len(case.image) for case in listing.cases}
+    alike = len(listing.cases) > 1 and len(counts) == 1 and max(counts) <= MOST_NUMBERED_CHANNELS
+    if listing.layout == FOLDER_OF_IMAGES and len(listing.channels or ()) < 2 and not alike:
+        parts = [
+            Case(composed(stem(path)), [path]) for case in filter(is_numbered, listing.cases) for path in case.image
+        ]
+        listing.cases = sorted([*filterfalse(is_numbered, listing.cases), *parts], key=lambda case: case.name)
+
+
+def _paired(images: Path, labels: Path) -> Listing:
+    by_name = {composed(stem(path)): str(path) for path in image_files(labels)}
+    by_core = {ROLE_IN_NAME.sub("", name): path for name, path in by_name.items()}
+    listing = Listing(f"{images.name}/ and {labels.name}/", _cases_in(images, {*by_name, *by_core}))
+    for case in listing.cases:
+        case.label = by_name.get(case.name) or by_core.get(ROLE_IN_NAME.sub("", case.name))
+        numbers = [int(found[1]) for path in case.image if (found := CHANNEL_NUMBER.search(stem(path)))]
+        if case.label is None:
+            message = f"{case.image[0]} has no label in {labels}. Add one of the same name, or move the image away."
+            listing.problems.append(Problem(case.name, message))
+        elif len(numbers) > 1 and numbers != list(range(len(numbers))):
+            message = f"its channels are numbered {numbers}. Number them from _0000 with no gap."
+            listing.problems.append(Problem(case.name, message))
+    used = {case.label for case in listing.cases}
+    for name, path in by_name.items():
+        if path not in used:
+            listing.problems.append(Problem(name, f"{path} has no image in {images}. Add it, or move the label away."))
+    return listing
+
+
+def _is_dicom_folder(folder: Path) -> bool:
+    for path in [path for path in visible(folder) if path.is_file() and path.name != "DICOMDIR"][:5]:
+        with open(path, "rb") as file:
+            if path.suffix.lower() == ".dcm" or file.read(132)[128:] == b"DICM":
+                return True
+    return False
+
+
+def _images_below(folder: Path, depth: int = 4) -> list[Case]:
+    if cases := _cases_in(folder):
+        return cases
+    if _is_dicom_folder(folder):
+        return [Case(composed(folder.name), [str(folder)])]
+    below = [path for path in visible(folder) if depth and path.is_dir() and path.name.lower() not in LABEL_FOLDERS]
+    below = [path for path in below if not (path / "inference.log").exists()]  # it holds predictions
+    return [case for path in below for case in _images_below(path, depth - 1)]
+
+
+def _unlabelled(root: Path, for_inference: bool) -> Listing:
+    if root.is_file():
+        return Listing("one image", [Case(composed(stem(root)), [str(root)])], _description(root.parent.parent))
+    if (listing := brats.find_case_folders(root, labelled=False)).cases:
+        return listing
+    tests, images = _subfolder(root, ("imagests",)), _subfolder(root, IMAGE_FOLDERS)
+    folders = [folder for folder in (tests, images) if folder and visible(folder)] or [root]
+    cases = [case for folder in folders[: 1 if for_inference else None] for case in _images_below(folder)]
+    if folders == [root] and image_files(root):  # loose files may lie beside DICOM folders
+        series = [folder for folder in visible(root) if folder.is_dir() and _is_dicom_folder(folder)]
+        cases += [Case(composed(folder.name), [str(folder)]) for folder in series]
+    tell_apart(cases)
+    in_dataset = root.name.lower() in ("imagests", *IMAGE_FOLDERS)
+    return Listing(FOLDER_OF_IMAGES, cases, _description(root) or (_description(root.parent) if in_dataset else {}))

@@ -1,0 +1,169 @@
+"""Lists of cases: JSON as Decathlon, nnU-Net and MONAI write it, and tables as spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rankwise import schema
+from rankwise.data.listing import Case, Listing, Problem, composed, locate, name_from_files, tell_apart
+from rankwise.errors import UserError
+from rankwise.filenames import SUFFIX, stem
+from rankwise.files import read_json, read_text
+
+COLUMNS = {
+    "image": r"(images?|img)(path|file|filename)?\d*",
+    "label": r"(labels?|masks?|seg|segmentations?|gt|groundtruth)(path|file|filename)?",
+    "name": r"name|case|caseid|casename|id",
+    "group": r"(group|patient|subject)(id)?",
+    "fold": r"fold|split",
+}
+PARTS = {"train": "training", "training": "training", "val": "validation", "valid": "validation"}
+PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
+NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
+
+
+def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bool = False) -> Listing:
+    """`bases` are the folders that relative paths may start from."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise UserError(f"The datalist {path} is a workbook. Save its sheet as CSV.")
+    description: dict[str, Any] = {}
+    if path.suffix.lower() == ".json":
+        content = read_json(path)
+        description = {"training": content} if isinstance(content, list) else content
+        schema.validate(description, "datalist", path)
+        entries = _json_entries(description)
+    else:
+        entries = read_table(path)
+    tests = [entry for entry in entries if _fold(entry.get("fold"), path) == "test"]
+    others = [entry for entry in entries if _fold(entry.get("fold"), path) != "test"]
+    chosen = others if labelled else (tests or others) if prefer_test else entries
+    listing = listing_of(chosen, bases, labelled, path)
+    if not (labelled or prefer_test):  # pre-training can use test images, which many downloads list but lack
+        listing.cases = [case for case in listing.cases if case.fold != "test" or Path(case.image[0]).exists()]
+    listing.description = description
+    return listing
+
+
+def _json_entries(description: dict[str, Any]) -> list[dict[str, Any]]:
+    entries = []
+    for section in ("training", "validation", "test", "testing"):
+        for listed in description.get(section, []):
+            entry = {"image": listed} if isinstance(listed, str) else dict(listed)
+            if section != "training":
+                entry["fold"] = section
+            elif description.get("validation") and entry.get("fold") is None:
+                entry["fold"] = "training"
+            entries.append(entry)
+    if isinstance(outside := description.get("dataset"), dict):  # nnU-Net's way to point outside its folder
+        entries += [{"name": name, "image": e["images"], "label": e.get("label")} for name, e in outside.items()]
+    return entries
+
+
+def listing_of(entries: Sequence[dict[str, Any]], bases: Sequence[Path], labelled: bool, source: object) -> Listing:
+    cases, unnamed, problems = [], [], []
+    for entry in entries:
+        listed = entry["image"] if isinstance(entry["image"], list) else [entry["image"]]
+        image = [locate(str(text), bases) for text in listed]
+        name = composed(str(entry["name"]).strip()) if entry.get("name") is not None else name_from_files(image)
+        if len(image) == 1 and not Path(image[0]).exists():  # the first nnU-Net lists a case without channel numbers
+            image = _numbered_channels(Path(image[0])) or image
+        label = locate(str(entry["label"]), bases) if labelled and entry.get("label") else None
+        group = entry.get("group", entry.get("patient"))
+        group = None if group is None else composed(str(group).strip()) or None
+        case = Case(name, image, label, _fold(entry.get("fold"), source), group)
+        cases.append(case)
+        if entry.get("name") is None:
+            unnamed.append(case)
+    tell_apart(unnamed)
+    for case in cases:
+        if labelled and case.label in (None, *case.image):
+            message = f"{source} gives it no label of its own. Add one, or take the case out of the list."
+            problems.append(Problem(case.name, message))
+    return Listing(f"the list {source}", cases, problems=problems)
+
+
+def _numbered_channels(path: Path) -> list[str]:
+    found: list[str] = []
+    name = stem(path)
+    while (channel := path.with_name(f"{name}_{len(found):04d}{path.name[len(name) :]}")).exists():
+        found.append(str(channel))
+    return found
+
+
+def _fold(value: Any, source: object) -> int | str | None:
+    if value is None:
+        return None
+    text = str(value).strip().lower()
+    if number := re.fullmatch(r"(?:fold[ _]?)?\+?(\d+)(?:[.,]0*)?", text):
+        return int(number[1])
+    if text == "-1":  # a common way to say: never validate on this case
+        return "training"
+    if text not in PARTS:
+        raise UserError(f"{source} has the fold {value!r}. Use a number from 0, or train, validation or test.")
+    return PARTS[text]
+
+
+def _column(title: str) -> str | None:
+    plain = re.sub(r"[\W_]", "", title.lower())
+    if re.match(r"image[\W_]", title.strip().lower()) and plain not in ("imageid", "imagename"):
+        return "image"  # image_t1, image_t2 and so on
+    return next((name for name, pattern in COLUMNS.items() if re.fullmatch(pattern, plain)), None)
+
+
+def _is_path(cells: Sequence[str]) -> bool:
+    return any(SUFFIX.search(cell) or re.search(r"[^\W\d].*[/\\]|[/\\].*[^\W\d]", cell) for cell in cells)
+
+
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def read_table(path: Path) -> list[dict[str, Any]]:
+    """Rows under the first line that has an `image` column; several such columns are a case's channels, in order."""
+    text = read_text(path)
+    try:
+        tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
+    except csv.Error as error:
+        raise UserError(f"Cannot read the datalist {path}: {error}. Save it as CSV or TSV.") from error
+    headers = [
+        (sum(_column(cell) is not None for cell in row), -index, rows)
+        for rows in tables
+        for index, (_, row) in enumerate(rows[:50])
+        if "image" in map(_column, row) and not any(SUFFIX.search(cell) for cell in row)
+    ]
+    if not headers:
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        if lines and all(SUFFIX.search(line) and len(re.findall(r"\.nii", line, re.I)) < 2 for line in lines):
+            return [{"image": line} for line in lines]
+        raise UserError(f"The datalist {path} has no column named image. Name its columns image, label and so on.")
+    _, minus_index, rows = max(headers, key=lambda header: header[:2])
+    (_, titles), *body = rows[-minus_index:]
+    columns = list(map(_column, titles))
+    for index, column in enumerate(columns):  # image_t1 is a channel, but image_date and image_quality are not
+        if column == "image" and columns.count("image") > 1 and not any(_is_path(row[index:][:1]) for _, row in body):
+            columns[index] = None
+    entries = []
+    for line, row in body:
+        if row == titles or (row[0].startswith("#") and not any(SUFFIX.search(cell) for cell in row)):
+            continue
+        if any(row[len(titles) :]):
+            raise UserError(f"Line {line} of {path} has more cells than the header. Put quotes around such values.")
+        entry: dict[str, Any] = {"image": []}
+        for column, cell in zip(columns, row, strict=False):
+            if column == "image" and cell:
+                entry["image"].append(cell)
+            elif column == "fold" and "fold" in entry and cell.lower() not in NOTHING:
+                # With both a split and a fold column, test outweighs a number, and a number outweighs train.
+                folds = [_fold(text, path) for text in (entry["fold"], cell)]
+                entry["fold"] = max(folds, key=lambda fold: (fold == "test", isinstance(fold, int)))
+            elif column and cell and (column in ("name", "group") or cell.lower() not in NOTHING):
+                entry.setdefault(column, cell)
+        if not entry["image"]:
+            raise UserError(f"Line {line} of {path} names no image. Add one, or delete the line.")
+        entries.append(entry)
+    return entries

@@ -1,0 +1,129 @@
+"""Reading each case once, to learn all that checking and planning need."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankwise.data import images
+from rankwise.data.listing import Case
+from rankwise.errors import UserError
+from rankwise.limits import MOST_CLASSES
+from rankwise.runtime.spread import spread
+from rankwise.store import fingerprint
+from rankwise.store.entries import Store
+
+# Dense in the tails, where CT normalisation reads the pooled percentiles 0.5 and 99.5.
+QUANTILE_LEVELS = (1 - np.cos(np.linspace(0, np.pi, 129))) / 2
+MOST_SAMPLES = 200_000
+# Reading and resampling hold a case a few times over, in float32.
+PEAK_BYTES_PER_VALUE = 24
+
+
+@dataclass
+class Record:
+    """One case, with axes in RAS order. Intensities are those under the labels, or of non-zero voxels without any."""
+
+    shape: list[int]
+    cropped_shape: list[int]
+    spacing: list[float]
+    intensity: list[dict[str, Any]]  # for each channel: mean, variance, quantiles
+    has_foreground: bool
+    not_finite: int
+    image_digest: str
+    minimum: float = 0.0
+    label_values: list[int] | None = None
+    label_digest: str = ""
+
+
+def _inside(channel: np.ndarray, box: list[list[int]]) -> np.ndarray:
+    """With x last, as files store it."""
+    return channel[tuple(slice(*side) for side in box)].T
+
+
+def _digest(channels: Sequence[np.ndarray], box: list[list[int]], kind: type) -> str:
+    """Outside `box` all is zero, which is most of a brain scan."""
+    digest = hashlib.sha256(str([(len(channels), *channels[0].shape), box]).encode())
+    for channel in channels:
+        digest.update(np.ascontiguousarray(_inside(channel, box), kind).data)
+    return digest.hexdigest()[:24]
+
+
+def _intensity(values: np.ndarray) -> dict[str, Any]:
+    values = values[:: max(1, len(values) // MOST_SAMPLES)] if len(values) else np.zeros(1)
+    values = values.astype(np.float32).astype(np.float64)
+    quantiles = [float(f"{value:.6g}") for value in np.quantile(values, QUANTILE_LEVELS)]
+    return {"mean": float(values.mean()), "variance": float(values.var()), "quantiles": quantiles}
+
+
+def measure(case: Case) -> Record:
+    parts, not_finite = images.read_channels(case.image, case.channels)
+    stored, image = parts[0], parts[0].oriented("RAS")
+    channels = [part.oriented("RAS").array[0] for part in parts]
+    box = images.nonzero_box(channels)
+    values, label_digest, labelled = None, "", None
+    if case.label:
+        label = images.read_label(case.label)
+        on_grid = images.Volume(images.on_grid_of(stored, label, (case.image[0], case.label)), stored.affine)
+        values = images.label_values(label.array)
+        if len(values) > MOST_CLASSES + 1:
+            raise UserError(
+                f"{case.label} holds {len(values)} different values; the limit is {MOST_CLASSES} classes. "
+                "Check that it is a label map and not an image."
+            )
+        (array,) = on_grid.oriented("RAS").array
+        label_box = images.nonzero_box([array])
+        label_digest = _digest([array], label_box, np.int32)
+        if (mask := _inside(array, label_box) > 0).any():
+            labelled = [_inside(channel, label_box)[mask] for channel in channels]
+    samples = labelled or (part[part != 0] for part in (_inside(channel, box) for channel in channels))
+    return Record(
+        shape=list(image.shape),
+        cropped_shape=[stop - start for start, stop in box],
+        spacing=image.spacing,
+        intensity=[_intensity(sample) for sample in samples],
+        has_foreground=labelled is not None,
+        not_finite=not_finite,
+        image_digest=_digest(channels, box, np.float32),
+        minimum=min(float(np.float32(channel.min())) for channel in channels),
+        label_values=values,
+        label_digest=label_digest,
+    )
+
+
+def peak_bytes(case: Case) -> int:
+    """The memory that reading a case will take, judged from its first header."""
+    with suppress(UserError):
+        return images.read_volume(case.image[0], header_only=True).array.size * len(case.image) * PEAK_BYTES_PER_VALUE
+    return 0
+
+
+def survey(cases: Sequence[Case], store: Store | None) -> list[Record | str]:
+    """Each case's record, or what is wrong with its files. Only new and changed files are read. All ranks must call."""
+    code = fingerprint.of_package()
+
+    def key(index: int) -> str:
+        return fingerprint.of_item({**cases[index].item(), "name": None}, f"survey {code}", store)[0]
+
+    def recall(index: int) -> Any:
+        with suppress(OSError):  # reading the case will name the file
+            if store and (record := store.read_note(key(index))):
+                return record
+        return peak_bytes(cases[index])
+
+    def read(index: int) -> Any:
+        try:
+            record = vars(measure(cases[index]))
+        except UserError as error:
+            return str(error)
+        if store:
+            store.write_note(key(index), record)
+        return record
+
+    found = spread("Looking up", recall, range(len(cases)))
+    unknown = sorted(index for index, record in found.items() if isinstance(record, int))
+    found |= spread("Checking", read, unknown, peak_bytes=max((found[index] for index in unknown), default=0))
+    return [found[i] if isinstance(found[i], str) else Record(**found[i]) for i in range(len(cases))]

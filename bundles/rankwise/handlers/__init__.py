@@ -1,1 +1,0 @@
-"""Everything around the step. Every rank builds and runs the same handlers."""

@@ -1,0 +1,74 @@
+"""Instance norm for activations that lie channels-last."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from rankwise.kernels.layout import channels_last, is_eager_cpu_batch
+
+
+class ChannelsLastInstanceNorm3d(nn.InstanceNorm3d):
+    """`InstanceNorm3d` without the stock one's round trip through the contiguous layout."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        usual = is_eager_cpu_batch(input) and input.shape[1] == self.num_features and input.shape[2:].numel() > 1
+        if not usual or self.track_running_stats:
+            return super().forward(input)
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        weight = x.new_ones(self.num_features) if self.weight is None else self.weight
+        bias = x.new_zeros(self.num_features) if self.bias is None else self.bias
+        return _InstanceNorm.apply(x, weight, bias, self.eps).to(input.dtype)
+
+
+def _rows(volume: Tensor) -> Tensor:
+    """(B, C, D, H, W) as (B, D * H, W * C). Working on whole rows keeps the vector units busy."""
+    return channels_last(volume).flatten(3).flatten(1, 2)
+
+
+def _along_row(values: Tensor, rows: Tensor) -> Tensor:
+    """(B, C) values as (B, 1, W * C)."""
+    return values[:, None].repeat(1, 1, rows.shape[2] // values.shape[1])
+
+
+def _by_channel(results: Iterable[Sequence[Tensor]], channels: int) -> list[Tensor]:
+    """Each sample's several results by column, as several (B, columns / C, C) tensors."""
+    return [torch.stack(parts).unflatten(1, (-1, channels)) for parts in zip(*results, strict=True)]
+
+
+class _InstanceNorm(torch.autograd.Function):
+    """Batch norm's kernels sum down each column without a temporary copy. A channel's columns are pooled after."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        # The result must not be a view: an in-place activation on a view makes autograd copy the gradient twice.
+        result, rows = torch.empty_like(x, memory_format=torch.channels_last_3d), _rows(x)
+        # The kernel adds one value at a time, so a column is one voxel's depth: long runs of one value would drift.
+        columns = (torch.batch_norm_update_stats(sample.view(x.shape[2], -1), None, None, 0) for sample in rows)
+        means, variances = _by_channel(columns, len(weight))
+        mean = means.mean(1)
+        inverse_std = ((variances + (means - mean[:, None]).square()).mean(1) + eps).rsqrt()
+        scale = inverse_std * weight
+        ctx.save_for_backward(rows, mean, inverse_std, scale)
+        torch.addcmul(_along_row(bias - mean * scale, rows), rows, _along_row(scale, rows), out=_rows(result))
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        rows, mean, inverse_std, scale = ctx.saved_tensors
+        result, grads = torch.empty_like(grad, memory_format=torch.channels_last_3d), _rows(grad)
+        samples = zip(grads, rows, _along_row(mean, rows)[:, 0], _along_row(inverse_std, rows)[:, 0], strict=True)
+        columns = (
+            torch.ops.aten.native_batch_norm_backward(g, x, None, None, None, m, i, True, 0, [False, True, True])[1:]
+            for g, x, m, i in samples
+        )
+        weight_grad, bias_grad = (sums.sum(1) for sums in _by_channel(columns, mean.shape[1]))
+        voxels = grad.shape[2:].numel()
+        slope = -scale * inverse_std * weight_grad / voxels
+        shift = -scale * bias_grad / voxels - mean * slope
+        out = torch.addcmul(_along_row(shift, rows), rows, _along_row(slope, rows), out=_rows(result))
+        out.addcmul_(grads, _along_row(scale, rows))
+        return result, weight_grad.sum(0), bias_grad.sum(0), None

@@ -1,0 +1,1 @@
+"""Self-supervised pre-training. Only its bundle imports this."""

@@ -1,0 +1,1 @@
+"""Scores, diagnosis and pages: the files that a run leaves for people."""

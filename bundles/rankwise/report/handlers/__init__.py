@@ -1,0 +1,1 @@
+"""The handlers that keep those files."""

@@ -1,0 +1,118 @@
+"""Keeping `report.html` up to date while a run trains."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ignite.engine import Events
+
+from rankwise.files import atomic
+from rankwise.report import slices
+from rankwise.report.report import write_report
+from rankwise.report.run import VALIDATION_FILE
+from rankwise.report.scores import by_case
+from rankwise.runtime import pulse, world
+from rankwise.train.engine.trainer import Trainer, TrainingEvents
+
+logger = logging.getLogger(__name__)
+
+# A long run's report takes longer to write, so it is refreshed less often.
+MOST_SHARE_OF_TIME = 0.004
+# A job that is being stopped may be killed soon.
+MOST_SECONDS_ON_STOP = 2.0
+
+
+class Reporter:
+    """Rank 0 writes `report.html`, and after each validation `validation.json` with its cases and slices.
+
+    A fault in either gives a warning, and training goes on.
+
+    Args:
+        validator: the evaluator whose cases are shown.
+        first_seconds: how long after the first step the first report is written.
+        refresh_seconds: the least time between the later ones.
+    """
+
+    def __init__(self, validator: Any, first_seconds: float = 15.0, refresh_seconds: float = 60.0) -> None:
+        self.validator = validator
+        self.first_seconds, self.refresh_seconds = first_seconds, refresh_seconds
+        self.slices: dict[str, slices.Slice] = {}
+        self.due, self.write_seconds = math.inf, 0.0
+        self.has_warned = False
+
+    def attach(self, trainer: Trainer) -> None:
+        self.validator.add_event_handler(Events.EPOCH_STARTED, lambda: self.slices.clear())
+        self.validator.add_event_handler(Events.ITERATION_COMPLETED, self._keep_slice)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        if world.current().is_leader:
+            trainer.add_event_handler(TrainingEvents.READY, self._begin)
+            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
+            trainer.add_event_handler(Events.COMPLETED, lambda: self._refresh(trainer, state="finished"))
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """Not for a block with a collective in it: a rank that left it early would hang the others."""
+        try:
+            yield
+        except Exception as error:
+            if not self.has_warned:
+                logger.warning("The report is incomplete (%s: %s). Training goes on.", type(error).__name__, error)
+            self.has_warned = True
+
+    def _begin(self, trainer: Trainer) -> None:
+        self.due = time.monotonic() + self.first_seconds
+        if not trainer.has_event_handler(self._on_stop):  # added this late to come after the checkpoint
+            trainer.add_event_handler(Events.INTERRUPT, self._on_stop)
+        if not trainer.state.iteration:
+            with self._harmless():
+                (trainer.job.output_dir / VALIDATION_FILE).unlink(missing_ok=True)  # another run's
+
+    def _keep_slice(self, validator: Any) -> None:
+        """Which cases are shown is known only when all are scored, so each leaves a small slice."""
+        case = validator.state.output
+        with self._harmless():
+            if "truth" in case:
+                self.slices[case["name"]] = slices.cut(case, validator.plan.labels)
+
+    def _after_epoch(self, trainer: Trainer) -> None:
+        rows = getattr(self.validator.state, "rows", None)
+        if not (trainer.state.summary and rows):
+            return
+        with trainer.job.clock.measure("validating"):
+            mine = []
+            with self._harmless():
+                mine = self._draw_own(rows)
+            shown = sorted((one for part in world.gather(mine) for one in part), key=lambda one: -one["dice"])
+            if world.current().is_leader:
+                with self._harmless(), atomic(trainer.job.output_dir / VALIDATION_FILE, durable=False) as file:
+                    file.write(json.dumps({"epoch": trainer.state.epoch, "rows": rows, "slices": shown}).encode())
+        self.slices.clear()
+
+    def _draw_own(self, rows: list[Any]) -> list[dict[str, Any]]:
+        dice = {name: case["mean_dice"] for name, case in by_case(rows).items() if case["mean_dice"] is not None}
+        names = list(dice)
+        places = {names[len(names) // 2]: "median", names[0]: "worst", names[-1]: "best"} if names else {}
+        return [
+            {"place": place, "case": name, "dice": dice[name], **slices.draw(self.slices[name])}
+            for name, place in places.items()
+            if name in self.slices
+        ]
+
+    def _after_step(self, trainer: Trainer) -> None:
+        if time.monotonic() >= self.due and not pulse.stop_reason:
+            self._refresh(trainer)
+
+    def _on_stop(self, trainer: Trainer) -> None:
+        if self.write_seconds < MOST_SECONDS_ON_STOP:
+            self._refresh(trainer, state="stopped", reason=pulse.stop_reason or "on request")
+
+    def _refresh(self, trainer: Trainer, **status: str) -> None:
+        began = time.monotonic()
+        with trainer.job.clock.measure("saving"), self._harmless():
+            write_report(trainer.job.output_dir, status=status)
+        self.write_seconds = time.monotonic() - began
+        self.due = time.monotonic() + max(self.refresh_seconds, self.write_seconds / MOST_SHARE_OF_TIME)

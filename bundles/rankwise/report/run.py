@@ -1,0 +1,60 @@
+"""Reading what a run has left in its folder. Any file may be missing."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import UserError
+from rankwise.files import read_json
+from rankwise.report.metrics import Record, read_records
+from rankwise.report.scores import Row, read_table
+
+VALIDATION_FILE = "validation.json"
+# The first steps pay for compiling, autotuning and filling the loader's queue.
+WARM_UP_STEPS = 3
+
+
+def samples_per_second(steps: list[Record]) -> float | None:
+    """Over the time of all these steps, so that a stall counts for as long as it lasted."""
+    speeds = [step["samples_per_second"] for step in steps if step.get("samples_per_second")]
+    return len(speeds) / sum(1 / speed for speed in speeds) if speeds else None
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        records = read_records(folder)
+        self.steps = [record for record in records if record["kind"] == "train"]
+        self.validations = [record for record in records if record["kind"] == "validation"]
+        self.status, self.diagnosis = self._read("status.json"), self._read("diagnosis.json")
+        self.plan, self.validation = self._read("models/plan.json"), self._read(VALIDATION_FILE)
+        described = self._read("run.json")
+        self.options, self.starts = described.get("options", {}), described.get("starts", [])
+
+    def _read(self, name: str) -> dict[str, Any]:
+        with suppress(UserError):
+            if isinstance(content := read_json(self.folder / name), dict):
+                return content
+        return {}
+
+    @property
+    def rows(self) -> list[Row]:
+        """The cases of the last validation, or of an evaluation."""
+        table = self.folder / "cases.csv"
+        return self.validation.get("rows") or (read_table(table) if table.is_file() else [])
+
+    @property
+    def last_start(self) -> dict[str, Any]:
+        """The last one that took a step. Speed is measured from there, since earlier ones may have had other ranks."""
+        reached = self.steps[-1]["step"] if self.steps else 0
+        return next((start for start in reversed(self.starts) if start["step"] < reached), {})
+
+    @property
+    def samples_per_second(self) -> float | None:
+        steps = [step for step in self.steps if step["step"] > self.last_start.get("step", 0)]
+        return samples_per_second(steps[WARM_UP_STEPS:] or steps)
+
+    @property
+    def step_seconds(self) -> float | None:
+        speed, batch = self.samples_per_second, self.plan.get("global_batch_size")
+        return batch / speed if speed and batch else None

@@ -1,0 +1,1 @@
+"""Samples, the step, validation and checkpoints."""

@@ -1,0 +1,1 @@
+"""What happens around the step. Every rank builds and runs the same handlers."""

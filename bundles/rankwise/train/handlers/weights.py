@@ -1,0 +1,81 @@
+"""Handlers that load and save a network's weights."""
+
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ignite.engine import Events
+from torch import nn
+
+from rankwise.described import values_of
+from rankwise.errors import UserError
+from rankwise.files import remove_partial_files, write_json
+from rankwise.networks.weights import load_weights, read_weights
+from rankwise.plan.build import describe_network
+from rankwise.runtime import world
+from rankwise.train.checkpoints import save_tensors, snapshot_weights
+from rankwise.train.engine.trainer import Trainer, TrainingEvents
+
+logger = logging.getLogger(__name__)
+
+MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
+
+
+class PretrainedLoader:
+    """Starts training from the option `pretrained`."""
+
+    def attach(self, trainer: Trainer) -> None:
+        trainer.add_event_handler(Events.STARTED, self._load)
+
+    def _load(self, trainer: Trainer) -> None:
+        path = trainer.job.options.pretrained
+        if not path or trainer.state.iteration:
+            return
+        if Path(path).resolve().parent == trainer.job.models_dir.resolve():
+            raise UserError(f"This run would overwrite its own pretrained weights, {path}. Choose another output_dir.")
+        logger.info("Pretrained weights: %s", load_weights(trainer.network, read_weights(path), exact=False))
+
+
+class ModelSaver:
+    """Rank 0 writes `models/`: the plan, the best weights and the last. Also the split, beside it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+
+    def attach(self, trainer: Trainer) -> None:
+        self.description = describe_network(self.network, config=values_of(trainer.job.describe("network_def")))
+        own = trainer.preprocessing
+        self.chain = getattr(trainer.state, "validation_preprocessing", own).recorded(trainer.job.describe, own)
+        if world.current().is_leader:
+            trainer.add_event_handler(TrainingEvents.READY, self._save_plan)
+            trainer.add_event_handler(Events.EPOCH_COMPLETED, self._save_if_validated)
+            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, self._save_last)
+
+    def _save_plan(self, trainer: Trainer) -> None:
+        folder = trainer.job.models_dir
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(folder)
+        if not (trainer.state.is_resumed or trainer.state.iteration) and any(folder.glob("model*.pt")):
+            aside = folder / time.strftime("before_%Y%m%d_%H%M%S")
+            aside.mkdir(exist_ok=True)
+            for path in filter(Path.exists, map(folder.joinpath, MODEL_FILES)):
+                path.replace(aside / path.name)
+            logger.warning("%s held another run's model, which is now in %s.", folder, aside)
+        replace(trainer.plan, network=self.description, chain=self.chain).save(folder / "plan.json")
+        write_json(trainer.job.output_dir / "split.json", trainer.split)
+
+    def _save_if_validated(self, trainer: Trainer) -> None:
+        scores, epoch = trainer.state.scores, trainer.state.epoch
+        if epoch in scores:
+            self._save(trainer, is_best=epoch == max(scores, key=scores.get))
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if trainer.state.iteration:
+            self._save(trainer, is_best=not trainer.state.scores)
+
+    def _save(self, trainer: Trainer, is_best: bool) -> None:
+        with trainer.job.clock.measure("saving"):
+            weights = snapshot_weights(self.network)
+            for name in MODEL_FILES[0 if is_best else 1 : 2]:
+                save_tensors(weights, trainer.job.models_dir / name)

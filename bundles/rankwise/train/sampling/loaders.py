@@ -1,0 +1,121 @@
+"""Dealing out training patches among ranks."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
+from functools import cached_property
+
+import torch
+
+from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, refuse_fewer_cases_than_ranks
+from rankwise.model.preprocessing import Preprocessing
+from rankwise.plan.plan import Plan
+from rankwise.runtime import world
+from rankwise.runtime.job import Job
+from rankwise.runtime.seeds import derive
+from rankwise.runtime.workers import in_workers
+from rankwise.train.sampling.cases import name_of, peak_bytes
+from rankwise.train.sampling.order import Order, slots_of
+from rankwise.train.sampling.samples import Sample, Stages
+from rankwise.transforms.sample import on_device
+
+
+class PatchLoader:
+    """This rank's samples for each step. A sample depends only on (seed, step, slot)."""
+
+    def __init__(
+        self, job: Job, plan: Plan, dataset: SharedCacheDataset, stages: Stages, patches_per_case: int = 1
+    ) -> None:
+        self.job = job
+        self.plan = plan
+        self.preprocessing = Preprocessing.around(dataset.transform, plan)
+        self.dataset = dataset.with_transform(self.preprocessing)
+        self.stages = stages
+        self.patches_per_case = patches_per_case
+        self.global_batch_size = plan.global_batch_size
+
+    @property
+    def training_ranks(self) -> int:
+        return min(world.current().size, self.global_batch_size)
+
+    @property
+    def slots(self) -> range:
+        return slots_of(world.current().rank, world.current().size, self.global_batch_size)
+
+    @cached_property
+    def order(self) -> Order:
+        shards = 1
+        if isinstance(self.dataset, PartitionedCacheDataset):
+            refuse_fewer_cases_than_ranks(len(self.dataset.data), world.current().size)
+            shards = self.training_ranks
+        return Order(
+            len(self.dataset.data), self.global_batch_size, self.job.options.seed, self.patches_per_case, shards
+        )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        steps = self.job.options.steps_per_epoch
+        return self.order.steps_per_pass if steps == "auto" else int(steps)
+
+    def prepare(self) -> None:
+        indices = None
+        if isinstance(self.dataset, PartitionedCacheDataset):
+            indices = self.order.shard_cases[world.current().rank] if self.slots else []
+        self.dataset.prepare(indices, peak_bytes(self.plan), "Preprocessing for training")
+
+    def names(self, step: int) -> list[str]:
+        """The cases of a whole global batch. `step` counts from 0."""
+        return [name_of(self.dataset.data[self.order.case(step, slot)]) for slot in range(self.global_batch_size)]
+
+    def _seed(self, step: int, slot: int) -> int:
+        return derive(self.job.options.seed, step, slot)
+
+    def _make(self, place: tuple[int, int]) -> Sample:
+        seed, device = self._seed(*place), self.job.device
+        case = self.dataset.drawn(self.order.case(*place), derive(seed, 2))
+        sample = self.stages.cut(case, seed, place[1], self.global_batch_size)
+        if device.type == "cpu":
+            sample = self.stages.finish(sample, seed, device)
+        if self.job.workers:
+            for tensor in _tensors(sample):
+                tensor.share_memory_()  # if the queue's own thread finds none left, the sample is lost in silence
+        return sample
+
+    def steps(self, first: int, stop: int) -> Generator[list[Sample], None, None]:
+        device, slots = self.job.device, self.slots
+        workers = self.job.workers if slots else 0
+        places = ((step, slot) for step in range(first, stop) for slot in slots)
+        prefetch = max(2, -(-2 * len(slots) // max(workers, 1)))
+        with closing(in_workers(self._make, places, workers, prefetch, device.type == "cuda")) as made:
+            batches = ([next(made) for _ in slots] for _ in range(first, stop))
+            if device.type == "cpu" or not slots:
+                yield from batches
+                return
+            for step, samples in enumerate(_sent_ahead(batches, device), start=first):
+                yield self.stages.finish_all(samples, [self._seed(step, slot) for slot in slots], device)
+
+
+def _sent_ahead(batches: Iterator[list[Sample]], device: torch.device) -> Iterator[list[Sample]]:
+    """Each batch on the device. The next is copied on a stream of its own, while the device computes this one."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start() -> list[Sample]:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            return [on_device(sample, device) for sample in next(batches, ())]
+
+    ahead = start()
+    while samples := ahead:
+        if stream:
+            computing = torch.cuda.current_stream(device)
+            computing.wait_stream(stream)
+            for tensor in (tensor for sample in samples for tensor in _tensors(sample)):
+                tensor.record_stream(computing)  # or a later copy could reuse its memory before the step has read it
+        ahead = start()
+        yield samples
+
+
+def _tensors(sample: Sample) -> Iterator[torch.Tensor]:
+    for value in sample.values():
+        if isinstance(value, dict):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value

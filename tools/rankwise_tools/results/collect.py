@@ -1,0 +1,92 @@
+"""Gathering the folds' results."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import UserError
+from rankwise.files import write_json
+from rankwise.plan.plan import Plan
+from rankwise.report import scores
+from rankwise.wording import counted
+from rankwise_tools.results import postprocessing, tables
+from rankwise_tools.results.comparison import compare
+from rankwise_tools.results.masks import Pair, score_pairs
+from rankwise_tools.running.studies import SCORES, Study
+
+
+def collect(root: Path, studies: list[Study]) -> None:
+    """Write each study's tables, and a report that compares all runs. Folds from earlier commands count too."""
+    complete = [[fold for fold in range(len(s.held_out)) if s.is_complete(root, fold)] for s in studies]
+    done = list(zip(studies, complete, strict=True))
+    if missing := [study.job_name(fold) for study, folds in done for fold in study.folds if fold not in folds]:
+        raise UserError(
+            f"These jobs have not finished: {', '.join(missing)}. Their logs are in {root / 'logs'}. Wait for them, "
+            "or start them again."
+        )
+    summaries = {study.name: _summarise(root, study, folds) for study, folds in done if study.can_score}
+    runs = [root / study.job_name(fold) for study, folds in done for fold in folds]
+    head, rows = compare(runs, root / "report.html", root)
+    if not summaries:
+        print(tables.as_text(head, rows))
+    elif "" not in summaries:
+        ranked = sorted(summaries.items(), key=lambda item: -(item[1]["mean_dice"] or 0))
+        rows = [[name, s["cases"], tables.plus_minus(s["mean_dice_over_folds"])] for name, s in ranked]
+        print("\n" + tables.as_text(["experiment", "cases", "mean Dice over folds"], rows))
+    print(f"\nThe report is {root / 'report.html'}.")
+
+
+def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
+    folder = root / study.name
+    by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
+    counts = Counter(name for fold in folds for name in study.held_out[fold])
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UserError(
+            f"Several folds validate on {repeated[0]}, so their scores cannot be pooled; each fold's are in its "
+            f"{SCORES}/cases.csv. Use a split whose folds share no validation case."
+        )
+    rows = sorted((row for own in by_fold.values() for row in own), key=lambda row: row["case"])
+    scores.write_table(folder / "cases.csv", rows)
+    means = {f"fold_{fold}": scores.summarise(own)["mean_dice"] for fold, own in by_fold.items()}
+    summary: dict[str, Any] = scores.summarise(rows) | {"classes": tables.by_class(rows), "folds": means}
+    summary["mean_dice_over_folds"] = tables.mean_and_deviation(list(means.values()))
+    print(f"\n{study.name or 'Out of fold'}, with each fold's last weights: {scores.describe(summary)}.")
+    print(tables.as_text(*tables.class_table(rows)))
+    print(f"Mean Dice over {len(folds)} of {counted(len(study.held_out), 'fold')}: ", end="")
+    print(f"{tables.plus_minus(summary['mean_dice_over_folds'])}. Each case is in {folder / 'cases.csv'}.", flush=True)
+    summary |= _postprocess(root, study, folds)
+    summary["command"] = study.ensemble_command(root, folds, summary["largest_component"])
+    write_json(folder / "summary.json", summary)
+    print(f"To predict with the ensemble:\n    {summary['command']}")
+    return summary
+
+
+def _rows_of(root: Path, study: Study, fold: int) -> list[scores.Row]:
+    path = root / study.job_name(fold) / SCORES / "cases.csv"
+    rows = scores.read_table(path)
+    if odd := sorted({row["case"] for row in rows} ^ {*study.held_out[fold]}):
+        raise UserError(f"{path} and the split disagree about {odd[0]}. Delete that file and run the folds again.")
+    return rows
+
+
+def _postprocess(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
+    labels = Plan.load(root / study.job_name(folds[0]) / "models" / "plan.json").labels
+    assert labels is not None
+    pairs = [
+        Pair(name, str(root / study.job_name(fold) / SCORES / f"{name}.nii.gz"), str(label))
+        for fold in folds
+        for name, label in study.held_out[fold].items()
+    ]
+    chosen, path = postprocessing.choose(pairs, labels), root / study.name / "cases_postprocessed.csv"
+    if not chosen:
+        path.unlink(missing_ok=True)
+        print("Keeping only the largest component does not help.")
+        return {"largest_component": [], "postprocessed": None}
+    rows = score_pairs(
+        sorted(pairs, key=lambda pair: pair.name), labels, postprocessing.keeping_largest(labels, chosen)
+    )
+    scores.write_table(path, rows)
+    summary = scores.summarise(rows)
+    print(f"Keeping only the largest component of {', '.join(chosen)} gives {scores.describe(summary)}.")
+    print(f"That was chosen on these same cases, which are in {path}.")
+    return {"largest_component": chosen, "postprocessed": summary}

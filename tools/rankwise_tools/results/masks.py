@@ -1,0 +1,68 @@
+"""Scoring masks that are files, on all cores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rankwise.data import images
+from rankwise.data.labels import Labels
+from rankwise.errors import UserError
+from rankwise.report import scores
+from rankwise.runtime.spread import spread
+from rankwise.transforms.preprocess import read_label_indices
+from rankwise.wording import counted
+
+# Two masks, their connected components and their distance maps.
+PEAK_BYTES_PER_VOXEL = 40
+
+
+@dataclass
+class Pair:
+    name: str
+    prediction: str
+    label: str
+
+    def read(self, labels: Labels) -> tuple[np.ndarray, np.ndarray, list[float]]:
+        """The prediction's values, the label's indices on the same grid, and that grid's spacing."""
+        predicted = images.read_label(self.prediction)
+        if message := labels.unknown(images.label_values(predicted.array), self.prediction):
+            raise UserError(message)
+        return (
+            predicted.array[0],
+            read_label_indices(self.label, labels, predicted, self.prediction)[0],
+            predicted.spacing,
+        )
+
+
+def for_each(title: str, work: Callable[[Pair], Any], pairs: Sequence[Pair]) -> list[Any]:
+    """The JSON-like results, in order. All faulty files are named at once."""
+
+    def attempt(index: int) -> list[Any]:
+        try:
+            return [work(pairs[index]), None]
+        except UserError as error:
+            return [None, f"{pairs[index].name}: {error}"]
+
+    voxels = images.read_volume(pairs[0].label, header_only=True).array.size
+    found = spread(title, attempt, range(len(pairs)), peak_bytes=voxels * PEAK_BYTES_PER_VOXEL)
+    if faults := [fault for _, (_, fault) in sorted(found.items()) if fault]:
+        title = f"{len(faults)} of {counted(len(pairs), 'case')} cannot be scored:"
+        raise UserError("\n".join([title, *faults[:10]]))
+    return [found[index][0] for index in range(len(pairs))]
+
+
+def score_pairs(
+    pairs: Sequence[Pair],
+    labels: Labels,
+    change: Callable[[np.ndarray], np.ndarray] = lambda prediction: prediction,
+    tolerance_mm: float = scores.SURFACE_TOLERANCE_MM,
+) -> list[scores.Row]:
+    """The table of an evaluation, after `change` to each prediction."""
+
+    def work(pair: Pair) -> list[scores.Row]:
+        prediction, truth, spacing = pair.read(labels)
+        return scores.score_case(pair.name, labels.to_indices(change(prediction)), truth, labels, spacing, tolerance_mm)
+
+    return [row for rows in for_each("Scoring", work, pairs) for row in rows]

@@ -1,0 +1,122 @@
+"""`rankwise score`: the table of an evaluation, for masks from any tool."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from rankwise import filenames, schema
+from rankwise.data import brats, images
+from rankwise.data.labels import Labels
+from rankwise.data.layouts import ROLE_IN_NAME
+from rankwise.data.listing import Listing, composed, image_files
+from rankwise.errors import UserError
+from rankwise.files import read_json
+from rankwise.report import scores
+from rankwise.wording import counted
+from rankwise_tools.arguments import number
+from rankwise_tools.results import tables
+from rankwise_tools.results.masks import Pair, for_each, score_pairs
+
+
+def score(
+    predictions: str,
+    labels: str,
+    *,
+    output: Any = None,
+    classes: Any = None,
+    label_coding: Any = None,
+    tolerance_mm: Any = scores.SURFACE_TOLERANCE_MM,
+) -> None:
+    """Score a folder of masks against another. Files are paired by name.
+
+    Args:
+        predictions: a folder of masks.
+        labels: a folder of masks on the same grids, or of BraTS case folders.
+        output: the CSV file to write; left out, the table goes to standard output and its summary to standard error.
+        classes: a dataset.json that names the classes; left out, the one in or beside LABELS, if there is one.
+        label_coding: brats2021, brats2023 or decathlon, to score BraTS regions.
+        tolerance_mm: how far apart two surfaces may be and still count for surface Dice.
+    """
+    tolerance = number("tolerance_mm", tolerance_mm)
+    if label_coding is not None and label_coding not in brats.CODINGS:
+        raise UserError(f"--label_coding cannot be {label_coding!r}. Set it to {' or '.join(brats.CODINGS)}.")
+    if output is True or (output and Path(output).is_dir()):
+        raise UserError("--output names a file, such as cases.csv.")
+    folder = Path(labels).expanduser().absolute()
+    predicted, true = _masks_in(Path(predictions).expanduser()), _masks_in(folder)
+    listing = brats.find_case_folders(folder, labelled=True) if not true else Listing("masks", [])
+    true = true or {case.name: str(case.label) for case in listing.cases}
+    if not (predicted and true):
+        raise UserError(f"Found no masks in {labels if predicted else predictions}. Give the folder that holds them.")
+    pairs = _pair(predicted, true)
+    named = _labels(pairs, listing, label_coding, _description(folder, classes))
+    rows = score_pairs(pairs, named, tolerance_mm=tolerance)
+    if output:
+        _write(Path(output).expanduser(), rows)
+    else:
+        print(scores.table_text(rows), end="", flush=True)
+    stream = sys.stdout if output else sys.stderr
+    print(tables.as_text(*tables.class_table(rows)), file=stream)
+    print(f"Result: {scores.describe(scores.summarise(rows))}.", file=stream)
+    if left := sorted({*true.values()} - {pair.label for pair in pairs}):
+        unmatched = counted(len(left), "label has no prediction and is", "labels have no prediction and are")
+        print(f"Warning: {unmatched} left out, such as {left[0]}.", file=sys.stderr)
+
+
+def _write(path: Path, rows: list[scores.Row]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scores.write_table(path, rows)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
+
+
+def _masks_in(folder: Path) -> dict[str, str]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give two folders of masks.")
+    found: dict[str, str] = {}
+    for path in image_files(folder):
+        if (first := found.setdefault(composed(filenames.stem(path)), str(path))) != str(path):
+            raise UserError(f"{first} and {path} are the same case. Move one away.")
+    return found
+
+
+def _pair(predicted: dict[str, str], true: dict[str, str]) -> list[Pair]:
+    """By name, or else by what is left of it without words such as `label` and `seg`."""
+    by_core: dict[str, list[str]] = {}
+    for name, path in true.items():
+        by_core.setdefault(ROLE_IN_NAME.sub("", name), []).append(path)
+    pairs: dict[str, Pair] = {}
+    for name, path in sorted(predicted.items()):
+        matches = [true[name]] if name in true else by_core.get(ROLE_IN_NAME.sub("", name), [])
+        if len(matches) != 1:
+            raise UserError(f"{path} has {'several labels' if matches else 'no label'}. Name it as its label is named.")
+        if matches[0] in pairs:
+            raise UserError(f"{pairs[matches[0]].prediction} and {path} are the same case. Move one away.")
+        pairs[matches[0]] = Pair(name, path, matches[0])
+    return list(pairs.values())
+
+
+def _description(folder: Path, classes: Any) -> dict[str, Any]:
+    beside = filter(Path.is_file, (folder / "dataset.json", folder.parent / "dataset.json"))
+    path = Path(str(classes)).expanduser() if classes else next(beside, None)
+    description = read_json(path) if path else {}
+    if path:
+        schema.validate(description, "datalist", path)
+    if classes and not description.get("labels"):
+        raise UserError(f'{path} names no classes. Write it as {{"labels": {{"0": "background", "1": "liver"}}}}.')
+    return dict(description)
+
+
+def _labels(pairs: list[Pair], listing: Listing, coding: str | None, description: dict[str, Any]) -> Labels:
+    if description.get("labels") and not (coding or listing.cases):
+        return Labels.of_dataset(description, ())
+
+    def values(pair: Pair) -> list[list[int]]:
+        return [images.label_values(images.read_label(path).array) for path in (pair.label, pair.prediction)]
+
+    found = for_each("Reading", values, pairs)
+    if coding or listing.cases:
+        true = [own for own, _ in found]
+        return Labels.of_brats(coding or brats.recognise_coding(listing, true), any(brats.CAVITY in v for v in true))
+    return Labels.of_dataset({}, {value for both in found for own in both for value in own})

@@ -1,0 +1,130 @@
+"""What `rankwise folds` was asked to do, as it is kept in `folds.json`: one study, or one for each experiment."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import UserError
+from rankwise.files import read_json, sha256, write_json
+from rankwise_tools import catalogue
+from rankwise_tools.running.launch import bundle_command
+
+MANIFEST = "folds.json"
+FORMAT_VERSION = 1
+# A fold's best weights were chosen on the very cases that it would be scored on.
+WEIGHTS = "models/model_final.pt"
+SCORES = "out_of_fold"
+EXPERIMENT_NAME = re.compile(r"\w[\w.+-]*")
+
+
+@dataclass
+class Study:
+    """One recipe, and the folds to run. `held_out` has each fold's validation cases with their label files."""
+
+    name: str  # of its folder; empty for a plain cross-validation
+    bundle: str
+    quick: bool
+    overlay: str | None
+    overrides: dict[str, Any]
+    tta: bool = False
+    folds: list[int] = field(default_factory=list)
+    held_out: list[dict[str, str | None]] = field(default_factory=list)
+
+    @property
+    def can_score(self) -> bool:
+        return Path(self.bundle, "configs", "evaluate.json").is_file()
+
+    def job_name(self, fold: int) -> str:
+        return f"{self.name}/fold_{fold}".lstrip("/")
+
+    def configs(self, task: str = "train", ranks: int = 1) -> list[str]:
+        return catalogue.config_files(self.bundle, task, self.quick, self.overlay, ranks)
+
+    def find_folds(self, check_data: bool) -> list[int]:
+        """Fill `held_out`, and return the folds that can be run. Without `check_data`, no image is opened."""
+        from rankwise_tools.data.rehearsal import (
+            rehearse,  # it imports MONAI, which a task of a job array can do without
+        )
+
+        folder = self.overrides.get("dataset_dir")
+        with rehearse(folder and str(folder), self.bundle, self.quick, self.overlay, self.overrides) as config:
+            data = config.get_parsed_content("data")
+            split = data.checked.split if check_data else data.listed_split()
+        labels = {case.name: case.label for case in data.listing.cases}
+        self.held_out = [{name: labels[name] for name in fold["val"]} for fold in split]
+        return [number for number, fold in enumerate(split) if fold["train"] and fold["val"]]
+
+    def commands(self, root: Path, fold: int, ranks: int) -> Iterator[list[str]]:
+        """Train, then score. A finished run is started too, since only it can tell whether data and options match."""
+        run = root / self.job_name(fold)
+        yield self.train_command(root, fold, ranks)
+        if self.can_score and not self.is_complete(root, fold):
+            (run / SCORES / "source.json").unlink(missing_ok=True)
+            flags = {name: value for name, value in self.overrides.items() if name != "plan"}  # the run has its own
+            flags |= {"fold": fold, "output_dir": run / SCORES, "checkpoint": [str(run / WEIGHTS)]}
+            flags |= {"save_predictions": True, **({"tta": True} if self.tta else {})}
+            yield bundle_command(self.configs("evaluate", ranks), flags)
+            write_json(run / SCORES / "source.json", self._source(run))
+
+    def train_command(self, root: Path, fold: int, ranks: int) -> list[str]:
+        flags = {**self.overrides, "fold": fold, "output_dir": root / self.job_name(fold)}
+        return bundle_command(self.configs("train", ranks), flags)
+
+    def _source(self, run: Path) -> dict[str, Any]:
+        weights = sha256(run / WEIGHTS)
+        return {"weights": WEIGHTS, "sha256": weights, "tta": self.tta, "overlap": self.overrides.get("overlap")}
+
+    def is_complete(self, root: Path, fold: int) -> bool:
+        """Whether the fold has finished, and its scores are those of the weights that it has now."""
+        run = root / self.job_name(fold)
+        with suppress(UserError, OSError):
+            if read_json(run / "status.json")["state"] != "finished":
+                return False
+            scored = (run / SCORES / "cases.csv").is_file()
+            return not self.can_score or (scored and read_json(run / SCORES / "source.json") == self._source(run))
+        return False
+
+    def ensemble_command(self, root: Path, folds: list[int], largest_component: list[str]) -> str:
+        words = ["rankwise", "launch", self.bundle, "--task", "inference"]
+        words += ["--checkpoint", _as_list([str(root / self.job_name(fold) / WEIGHTS) for fold in folds])]
+        words += ["--largest_component", _as_list(largest_component)] if largest_component else []
+        words += ["--tta", "true"] if self.tta else []
+        for name in ("overlap", "device"):
+            words += [f"--{name}", str(self.overrides[name])] if name in self.overrides else []
+        return shlex.join([*words, "--dataset_dir", "IMAGES", "--output_dir", "PREDICTIONS"])
+
+
+def _as_list(texts: list[str]) -> str:
+    return json.dumps(texts, ensure_ascii=False)  # double quotes, which stay readable inside the shell's single ones
+
+
+def read_experiments(path: Path) -> dict[str, dict[str, Any]]:
+    content = read_json(path)
+    if not (isinstance(content, dict) and content and all(isinstance(value, dict) for value in content.values())):
+        raise UserError(f'{path} is no list of experiments. Write it as {{"slow": {{"learning_rate": 0.001}}, ...}}.')
+    for name in content:
+        if not EXPERIMENT_NAME.fullmatch(name) or name in ("logs", MANIFEST, "report.html"):
+            raise UserError(f"The experiment {name!r} cannot name a folder. Rename it, with letters, digits and _.+-")
+    # The command line, by which they reach the jobs, would drop a None.
+    return {
+        name: {key: "null" if value is None else value for key, value in own.items()} for name, own in content.items()
+    }
+
+
+def save(root: Path, studies: list[Study]) -> None:
+    write_json(root / MANIFEST, {"format_version": FORMAT_VERSION, "studies": [asdict(study) for study in studies]})
+
+
+def load(root: Path) -> list[Study]:
+    if not (root / MANIFEST).is_file():
+        raise UserError(f"{root} has no {MANIFEST}. Give the output_dir of an earlier `rankwise folds`.")
+    content = read_json(root / MANIFEST)
+    with suppress(KeyError, TypeError):
+        if content["format_version"] == FORMAT_VERSION:
+            return [Study(**study) for study in content["studies"]]
+    raise UserError(f"{root / MANIFEST} is damaged, or from another rankwise. Run the first command again.")

@@ -1,0 +1,1 @@
+"""Packing, verifying and exporting a trained model."""

@@ -1,0 +1,163 @@
+"""Making a bundle of a trained model, for someone who has only MONAI."""
+
+import json
+import re
+import sys
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import rankwise
+from rankwise.errors import UserError
+from rankwise.files import atomic, read_json, size_text
+from rankwise.plan import chain
+from rankwise_tools import catalogue
+from rankwise_tools.sharing import model_card
+from rankwise_tools.sharing.own_code import Code, texts_in
+from rankwise_tools.sharing.packed_configs import packed_configs
+from rankwise_tools.sharing.trained import Trained, find_models
+
+# An absolute path, as a whole value or as a string in an expression. `@bundle_root + '/models'` is none.
+ABSOLUTE_PATH = re.compile(r"""(?:^|(?<!\+)(?<!\+ )['"])(?:file://)?~?/[\w.-]+/""")
+
+
+def pack(
+    run: str,
+    output: Any = None,
+    name: Any = None,
+    version: Any = "0.1.0",
+    authors: Any = None,
+    description: Any = None,
+    bundle: Any = None,
+    overlay: Any = None,
+) -> None:
+    """Make a self-contained bundle of a run, or of all folds of a cross-validation.
+
+    Args:
+        run: the output_dir of a training run or of `rankwise folds`.
+        output: the zip file to write.
+        name: the bundle's name and folder; left out, the file's name.
+        version: the bundle's version.
+        authors: who made the model.
+        description: a sentence about the model.
+        bundle: the bundle that it was trained with, if that has moved.
+        overlay: a config file with changes for the packed bundle.
+    """
+    given = {"name": name, "version": version, "authors": authors, "description": description}
+    for flag, value in {**given, "output": output, "bundle": bundle, "overlay": overlay}.items():
+        if isinstance(value, bool):
+            raise UserError(f"--{flag} needs a value.")
+    target = _target(output)
+    given = {key: str(value) for key, value in {**given, "name": name or target.stem}.items() if value}
+    if not re.fullmatch(r"\w[\w .+-]*", given["name"]):
+        raise UserError(f"{given['name']!r} cannot be a bundle's name. Pass a --name of letters, digits, _ and -.")
+    if not re.fullmatch(r"\d+\.\d+\.\d+", given.get("version", "")):
+        raise UserError(f"--version cannot be {version!r}. Give three numbers, such as 1.0.0.")
+    models = find_models(run)
+    _check_models(models)
+    contents = _contents(models, _source_bundle(models[0], bundle), given, overlay)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(target) as file, zipfile.ZipFile(file, "w") as archive:
+            for inside, content in sorted(contents.items()):
+                entry = zipfile.ZipInfo(f"{given['name']}/{inside}")  # no dates, so packing again gives the same bytes
+                entry.external_attr = 0o100644 << 16
+                method = zipfile.ZIP_STORED if inside.endswith(".pt") else zipfile.ZIP_DEFLATED
+                archive.writestr(entry, content.read_bytes() if isinstance(content, Path) else content, method)
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
+    what = f"an ensemble of {len(models)} folds" if len(models) > 1 else "one model"
+    print(f"Packed {what} as {given['name']} in {target} ({size_text(target.stat().st_size)}).")
+    print("Check it with `rankwise verify`.")
+
+
+def _target(output: Any) -> Path:
+    if not str(output).endswith(".zip"):
+        raise UserError("Name the file to write with --output FILE.zip.")
+    target = Path(output).expanduser().absolute()
+    if not target.exists():
+        return target
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(target) as archive:
+        if any(name.endswith("/rankwise/__init__.py") and name.count("/") == 2 for name in archive.namelist()):
+            return target
+    raise UserError(f"{target} exists and is no packed bundle. Choose another --output.")
+
+
+def _check_models(models: Sequence[Trained]) -> None:
+    for model in models:
+        path = model.folder / "status.json"
+        state = read_json(path).get("state") if path.exists() else "finished"
+        if state != "finished" and len(models) > 1:
+            raise UserError(f"{model.folder} is {state}, not finished. Finish the cross-validation, or pack one fold.")
+        if state != "finished":
+            print(f"Warning: the run is {state}, not finished. Its best weights so far are packed.", file=sys.stderr)
+        if model.plan.preprocessing != models[0].plan.preprocessing:
+            raise UserError(f"{model.folder} has other preprocessing or classes than the first fold. Pack one fold.")
+    if "config" not in models[0].run:
+        print("Warning: no run.json holds the run's config, so the bundle's own recipe is packed.", file=sys.stderr)
+
+
+def _source_bundle(model: Trained, bundle: str | None) -> Path:
+    roots = [model.options.get("bundle_root"), model.weights.parent.parent]
+    own = next((root for root in roots if root and Path(root, "configs", "metadata.json").is_file()), None)
+    return catalogue.find(str(bundle or own or model.plan.bundle))
+
+
+def _contents(
+    models: Sequence[Trained], bundle: Path, given: dict[str, str], overlay: str | None
+) -> dict[str, Path | str]:
+    """Each file of the packed bundle: where it is now, or its text."""
+    folders = ["models", *(f"models/{model.folder.name}" for model in models[1:])]
+    are_in_plan = [model.network()[1] for model in models]  # also proves that the weights fit
+    checkpoints = [f"{folder}/model.pt" for folder in folders]
+    configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
+    plans = {f"{folder}/plan.json": model.plan for folder, model in zip(folders, models, strict=True)}
+    if overlay and "inference.json" in configs:
+        as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
+        if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):
+            plans = {path: replace(plan, chain=edited) for path, plan in plans.items()}
+    written = {**configs, **{path: {"network": plan.network, "chain": plan.chain} for path, plan in plans.items()}}
+    code = Code(models[0].python_path)
+    code.add_config(written)
+    _refuse_leaks(models, written, code)
+    found = model_card.measured(models)
+    metadata = model_card.metadata(read_json(bundle / "configs" / "metadata.json"), models, found, code.packages, given)
+    configs = {**{name: code.after_search_path(config) for name, config in configs.items()}, "metadata.json": metadata}
+    package = Path(rankwise.__file__).parent
+    components = [path for path in package.rglob("*") if path.suffix in (".py", ".json")]
+    extras = ("LICENSE", "configs/logging.conf", "docs/data_license.txt")
+    return {
+        **code.files,
+        **{f"rankwise/{path.relative_to(package)}": path for path in components},
+        **{name: bundle / name for name in extras if (bundle / name).is_file()},
+        **{f"configs/{name}": json.dumps(config, indent=4) + "\n" for name, config in configs.items()},
+        **{path: model.weights for path, model in zip(checkpoints, models, strict=True)},
+        **{path: plan.text() for path, plan in plans.items()},
+        "docs/README.md": model_card.card(metadata, models, found),
+    }
+
+
+def _private_texts(model: Trained) -> Iterator[str]:
+    """The run's folders, and those of its case names that no code would hold by chance."""
+    folders = [Path.home(), *(model.options.get(name) for name in ("dataset_dir", "output_dir", "cache_dir"))]
+    yield from (str(folder) for folder in folders if folder and len(Path(folder).parts) > 2)
+    split = model.folder / "split.json"
+    for _, name in texts_in(read_json(split) if split.exists() else None):
+        if len(name) > 5 and not (name.isalpha() and name.islower()):
+            yield name
+
+
+def _refuse_leaks(models: Sequence[Trained], configs: dict[str, Any], code: Code) -> None:
+    private = "|".join(map(re.escape, {text for model in models for text in _private_texts(model)})) or "(?!)"
+    pattern = re.compile(rf"(?<![A-Za-z0-9])({private})(?![A-Za-z0-9])")
+    for place, text in texts_in(configs):
+        if ABSOLUTE_PATH.search(text) or pattern.search(text):
+            file, _, id = place.partition("#")
+            remedy = "Edit the run's plan." if file.endswith("plan.json") else "Replace it with --overlay FILE."
+            raise UserError(f"In {file}, {id} would reveal a local path or a case's name: {text!r}. {remedy}")
+    for path in code.files.values():
+        if leak := pattern.search(path.read_text("utf-8", "replace")):
+            raise UserError(f"{path} would be packed, and reveal {leak[0]!r}. Take that out of it.")

@@ -1,0 +1,102 @@
+"""A trained model on disk: a run, a fold of a cross-validation, or an unpacked bundle."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
+from torch import nn
+
+from rankwise.errors import UserError
+from rankwise.files import read_json
+from rankwise.networks.weights import load_weights, read_weights
+from rankwise.plan.build import build_network
+from rankwise.plan.plan import Plan
+from rankwise_tools.running.studies import SCORES, WEIGHTS
+
+
+@dataclass
+class Trained:
+    """`folder` is the run's `output_dir`, and `run` the content of its `run.json`, if it has one."""
+
+    folder: Path
+    weights: Path
+    plan: Plan
+    run: dict[str, Any]
+    is_fold: bool = False
+    chosen: dict[str, Any] = field(default_factory=dict)  # options of inference that its cross-validation settled
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.run.get("options", {}))
+
+    @property
+    def python_path(self) -> list[str]:
+        """Where the user's own modules may be: first where they were during training."""
+        folders = [*self.run.get("python_path", ()), self.options.get("bundle_root"), self.weights.parent.parent, "."]
+        return [str(Path(folder).absolute()) for folder in folders if folder]
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        before = list(sys.path)
+        sys.path += self.python_path
+        try:
+            yield
+        finally:
+            sys.path[:] = before
+
+    def network(self) -> tuple[nn.Module, bool]:
+        """The trained network, and whether the plan alone can build it. A function's result needs the run's config."""
+        with self.importable():
+            try:
+                network, is_in_plan = build_network(self.plan), True
+                load_weights(network, read_weights(self.weights), exact=True)
+            except UserError:
+                config = self.run.get("config", {})
+                if "network_def" not in config or is_planned(config["network_def"]):
+                    raise
+                parser = ConfigParser({**config, "plan": str(self.weights.with_name("plan.json"))})
+                try:
+                    network, is_in_plan = parser.get_parsed_content("network_def"), False
+                except (RuntimeError, ImportError) as error:
+                    raise UserError(
+                        f"Cannot build the network_def of {self.folder}: {error.__cause__ or error}. "
+                        "Put its module on PYTHONPATH."
+                    ) from None
+                load_weights(network, read_weights(self.weights), exact=True)
+        return network.eval(), is_in_plan
+
+
+def is_planned(network_def: Any) -> bool:
+    return isinstance(network_def, dict) and network_def.get("_target_") == "rankwise.build_network"
+
+
+def _read(folder: Path, weights: Path) -> Trained:
+    if not weights.is_file():
+        raise UserError(f"There is no {weights}. Give the output_dir of a training run or a finished cross-validation.")
+    plan = Plan.beside(weights)
+    if plan is None:
+        raise UserError(f"{weights} has no plan.json beside it. Copy the run's whole models/ folder.")
+    if not (folder / "run.json").exists() and (folder / "eval" / "run.json").exists():
+        folder /= "eval"  # a run with no output_dir
+    return Trained(folder, weights, plan, _read_if_there(folder / "run.json"))
+
+
+def find_models(run: str) -> list[Trained]:
+    """The best model of a run, or the models that a cross-validation scored."""
+    folder = Path(run).expanduser().absolute()
+    folds = sorted(path for path in folder.glob("fold_*") if re.fullmatch(r"fold_\d+", path.name) and path.is_dir())
+    if (folder / "models").is_dir() or not folds:
+        return [_read(folder, folder / "models" / "model.pt")]
+    models = [_read(fold, fold / WEIGHTS) for fold in folds]
+    summary, source = (_read_if_there(path) for path in (folder / "summary.json", folds[0] / SCORES / "source.json"))
+    chosen = {"largest_component": summary.get("largest_component"), "tta": source.get("tta")}
+    return [replace(model, is_fold=True, chosen={name: v for name, v in chosen.items() if v}) for model in models]
+
+
+def _read_if_there(path: Path) -> dict[str, Any]:
+    return dict(read_json(path)) if path.exists() else {}
