@@ -23,6 +23,11 @@ def settings():
     return sys.excepthook, handlers, torch.get_num_threads(), tuned, dict(os.environ), torch.backends.cudnn.benchmark
 
 
+def assert_unchanged(before):
+    for then, now in zip(before, settings(), strict=True):
+        assert then == now, set(now.items()) ^ set(then.items()) if isinstance(now, dict) else (then, now)
+
+
 def use_as_a_library(folder, dataset):
     del os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(7)
@@ -39,7 +44,7 @@ def use_as_a_library(folder, dataset):
         monai.bundle.run(**flags, fold=7)
     with pytest.raises(rankwise.UserError, match="batch=True"):
         monai.bundle.run(**flags, **{"loss#loss#batch": True})
-    assert settings() == before
+    assert_unchanged(before)
     monai.bundle.run(**flags)
     bundle = shutil.copytree(catalogue.find("dynunet_ddp"), folder / "bundle")
     shutil.copytree(folder / "run/models", bundle / "models")
@@ -47,7 +52,7 @@ def use_as_a_library(folder, dataset):
     items = rankwise.SharedCacheDataset([{"image": torch.ones(1, 2)}], monai.transforms.ScaleIntensityd("image"))
     items.prepare()
     assert items[0]["image"].shape == (1, 2)
-    assert settings() == before
+    assert_unchanged(before)
     (bundle / "models/plan.json").write_text("{}")
     with pytest.raises(rankwise.UserError, match="is not a valid plan"):
         monai.bundle.load("bundle", bundle_dir=folder)

@@ -215,7 +215,7 @@ import rankwise
 predictor = rankwise.Predictor.load(sys.argv[1])
 assert predictor.predict(sys.argv[2]).shape == predictor.probabilities(sys.argv[2]).shape[:3]
 assert not (changed := [(old, new) for old, new in zip(before, state()) if old != new]), changed
-assert not [name for name in sys.modules if name.startswith(("rankwise.runtime.job", "rankwise.train.engine", "rankwise.handlers"))]
+assert not [name for name in sys.modules if name.startswith(("rankwise.runtime.job", "rankwise.train"))]
 """
 
 

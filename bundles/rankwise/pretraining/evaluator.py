@@ -1,6 +1,5 @@
 """Validation by the loss."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,13 +17,10 @@ from rankwise.runtime import world
 from rankwise.runtime.devices import autocast
 from rankwise.runtime.job import Job
 from rankwise.runtime.seeds import derive
+from rankwise.train.engine.evaluator import CaseEvaluator, EvaluationEvents, Metrics
 from rankwise.train.engine.objective import Objective
 from rankwise.train.sampling.cases import CaseLoader
 from rankwise.train.sampling.samples import Stages
-
-logger = logging.getLogger(__name__)
-
-from rankwise.train.engine.evaluator import CaseEvaluator, EvaluationEvents, Metrics
 
 
 class LossEvaluator(CaseEvaluator):

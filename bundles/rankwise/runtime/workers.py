@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from rankwise.runtime import world
 from rankwise.runtime.pulse import STOP_SIGNALS
@@ -61,6 +62,7 @@ def in_workers(
     if workers == 0:
         yield from map(function, arguments)
         return
+    on_child = signal.getsignal(signal.SIGCHLD)
     with _stop_signals_blocked(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         results: Any = iter(
@@ -86,3 +88,6 @@ def in_workers(
         raise
     finally:
         results._shutdown_workers()
+        if signal.getsignal(signal.SIGCHLD) is not on_child and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, on_child)  # torch sets its own with the first loader, and leaves it
+            signal_handling._SIGCHLD_handler_set = False
