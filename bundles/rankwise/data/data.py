@@ -91,7 +91,7 @@ class Data:
         return self.expected() if self.expected else Expected()
 
     @cached_property
-    def fold(self) -> int | str:
+    def fold(self) -> Any:
         return self.model.fold if self.options.fold == "auto" else self.options.fold
 
     @cached_property

@@ -221,7 +221,7 @@ def _parts(plan: Plan, settings: stored.Settings, device: torch.device) -> tuple
 
 
 def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inferer:
-    usual = {"batch_size": usual_batch_size(device)}
+    usual: dict[str, Any] = {"batch_size": usual_batch_size(device)}
     if "inferer" not in settings:
         return SlidingWindow(plan.patch_size, plan.out_channels, settings.get("overlap", 0.5), **usual)
     spec = dict(settings["inferer"][0])

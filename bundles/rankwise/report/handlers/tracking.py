@@ -29,5 +29,5 @@ class Tracker:
     def _open(self, trainer: Trainer) -> None:
         job = trainer.job
         experiment = str(job.tracking["experiment_name"] or "monai_experiment")
-        self.log = MlflowLog(self.uri, experiment, job.tracking["run_name"], job.output_dir, vars(job.options))
+        self.log = MlflowLog(str(self.uri), experiment, job.tracking["run_name"], job.output_dir, vars(job.options))
         self.log.open(resume=trainer.state.is_resumed)

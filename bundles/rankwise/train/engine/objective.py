@@ -49,7 +49,7 @@ class Objective(nn.Module):
         self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
         self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
-        function = self.loss.statistics if self.has_statistics else getattr(self.loss, "forward", self.loss)
+        function = getattr(self.loss, "statistics" if self.has_statistics else "forward", self.loss)
         self.further_arguments = list(inspect.signature(function).parameters)[2:]
         self.further_keys: list[str] = []
         parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]

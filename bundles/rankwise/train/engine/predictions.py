@@ -19,7 +19,7 @@ def outputs(
         raise UserError("This task has no labels, so train#postprocessing and metrics of training do not apply.")
     items = [{**sample, "pred": scores} for sample, scores in zip(samples, logits, strict=True)]
     if postprocessing:
-        return [apply_transform(postprocessing, item) for item in items]
+        return [apply_transform(postprocessing, item) for item in items]  # type: ignore[misc]
     for item in items:
         scores, label = item["pred"], item["label"]
         classes = torch.arange(len(scores), device=scores.device).view(-1, 1, 1, 1)

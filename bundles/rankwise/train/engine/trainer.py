@@ -230,7 +230,7 @@ class Trainer(SupervisedTrainer):
 
         def trial() -> tuning.Trial | None:
             with closing(self.loader.steps(state.iteration, state.iteration + 1)) as batches:
-                return self.gradient and self.gradient.trial(next(batches))
+                return self.gradient.trial(next(batches)) if self.gradient else None
 
         state.tuning = tuning.choose(job, remaining, state.tuning, state.is_resumed, trial)
         return tuning.Tuning(**state.tuning["chosen"])
