@@ -15,8 +15,8 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 from benchmarks.sides import meters
+from rankwise.runtime import process, world
 from rankwise.train.engine import trainer, tuning
-from rankwise.runtime import world
 from rankwise.train.sampling.loaders import PatchLoader
 from rankwise_tools import catalogue
 
@@ -91,6 +91,7 @@ def _run(bundle: str, task: str, overlay: dict[str, Any], scratch: str, **option
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(overlay, file)
         file.flush()
+        process.own()  # as a command does
         monai.bundle.run(config_file=catalogue.config_files(bundle, task, overlay=file.name, ranks=ranks), **options)
 
 
