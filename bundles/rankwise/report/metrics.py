@@ -30,7 +30,7 @@ def write_records(output_dir: Path, records: Iterable[Record]) -> None:
 
 def scalars(record: Record) -> dict[str, float]:
     """A record's measurements by name, such as `train/loss` and `validation/dice/liver`. A null is left out."""
-    flat = {}
+    flat: Record = {}
     for name, value in record.items():
         if name not in ("step", "epoch", "cases"):
             flat |= {f"{name}/{part}": one for part, one in value.items()} if isinstance(value, dict) else {name: value}
@@ -47,7 +47,7 @@ class MetricsLog:
             if "rankwise" in (path.name.split(".")[3], path.suffix[1:]):  # a user's handler may write here too
                 path.unlink()
         self.lines = open(output_dir / "metrics.jsonl", "a")  # noqa: SIM115
-        self.events = SummaryWriter(str(folder), flush_secs=5, filename_suffix=".rankwise")
+        self.events: Any = SummaryWriter(str(folder), flush_secs=5, filename_suffix=".rankwise")
         for record in records:
             self._add_event(record)
 
