@@ -12,9 +12,9 @@ import pytest
 import forms
 import harness
 from harness import command
+from rankwise.bundle.options import read_options
 from rankwise.data import survey
 from rankwise.data.data import Data
-from rankwise.runtime.options import read_options
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
 
