@@ -6,10 +6,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from rankwise.bundle.options import read_options
 from rankwise.data import images
 from rankwise.data.data import Data
 from rankwise.errors import UserError
-from rankwise.runtime.options import read_options
 from rankwise_tools.data import phantoms
 from rankwise_tools.data.rehearsal import guess_bundle
 

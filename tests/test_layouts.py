@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.bundle.options import read_options
 from rankwise.data import data, splits
 from rankwise.data.layouts import discover
 from rankwise.data.listing import Case
 from rankwise.errors import UserError
-from rankwise.runtime.options import read_options
 
 
 def touch(root, *names):

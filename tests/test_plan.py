@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import harness
+from rankwise.bundle.options import read_options
 from rankwise.data.data import Data, Inspection
 from rankwise.data.labels import Labels
 from rankwise.data.survey import QUANTILE_LEVELS, Record
@@ -13,7 +14,6 @@ from rankwise.plan.build import build_network
 from rankwise.plan.nnunet import NnUNetRules, normalization, pooled_intensity
 from rankwise.plan.plan import Plan
 from rankwise.plan.planner import are_sided
-from rankwise.runtime.options import read_options
 
 GEOMETRIES = json.loads((harness.TESTS / "nnunet_plans.json").read_text())
 
