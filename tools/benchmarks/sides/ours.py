@@ -184,6 +184,7 @@ def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
     if meters.begin_on_card():
         steps, options = min(steps, 4), {**options, "num_workers": 1}
         vars(tuning)["TIMED_DEVICES"], vars(trainer)["EAGER_DEVICES"] = ("cpu",), ()  # treat the CPU as a card
+        swin._Block.attends_by_cell = False
     # The warm-up also uses up the batches that the workers made while the first step compiled.
     first = 1 + steps // 2
     overlay: dict[str, Any] = {
