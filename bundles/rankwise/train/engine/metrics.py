@@ -18,8 +18,10 @@ RECORD_FIELDS = {
 }
 
 
-def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Mapping[str, Any] | None) -> None:
-    """Call it before attaching handlers. All ranks must fire the epoch's events, even with no sample.
+def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Mapping[str, Any] | None) -> list[Any]:
+    """Call it before attaching handlers. It returns the metrics' own.
+
+    All ranks must fire the epoch's events, even with no sample.
 
     After each epoch the values are in `state.metrics`, and in `state.recorded` as JSON can hold them.
     """
@@ -34,7 +36,7 @@ def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Ma
         raise UserError(f"The name {taken[0]!r} is taken, in metrics.jsonl or by another metric. Rename the metric.")
     for name, metric in metrics.items():
         if isinstance(metric, CumulativeIterationMetric):  # `MeanIoU` in a config is this, and not its handler
-            metric = IgniteMetricHandler(metric, output_transform=from_engine(["pred", "label"]))
+            metrics[name] = metric = IgniteMetricHandler(metric, output_transform=from_engine(["pred", "label"]))
         if not hasattr(metric, "attach"):
             raise UserError(f"The metric {name} is no handler. Use one of monai.handlers, such as MeanDice.")
         if isinstance(inner := getattr(metric, "metric_fn", None), Cumulative):
@@ -45,6 +47,8 @@ def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Ma
     @engine.on(Events.EPOCH_COMPLETED)
     def record(engine: Any) -> None:
         engine.state.recorded = {name: plain(engine.state.metrics.get(name)) for name in metrics}
+
+    return list(metrics.values())
 
 
 def _gather(metric: Cumulative) -> None:

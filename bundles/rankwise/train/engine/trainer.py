@@ -104,8 +104,7 @@ class Trainer(SupervisedTrainer):
         self._queued: QueuedStep | None = None
         self._pauses: list[tuple[Callable[[], object], Callable[[], None]]] = []
         self._postprocessing = postprocessing
-        attach_metrics(self, key_train_metric, additional_metrics)
-        self._metrics = [*(key_train_metric or {}).values(), *(additional_metrics or {}).values()]
+        self._metrics = attach_metrics(self, key_train_metric, additional_metrics)
         # What makes this run the run that it is, by role. Handlers add their parts.
         self.recipe: dict[str, Any] = {
             "max_grad_norm": max_grad_norm,
