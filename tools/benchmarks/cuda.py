@@ -73,7 +73,7 @@ def _check_and_compile(parts: Parts, wanted: str, rehearse: bool, card_bytes: in
             calls: dict[str, tuple[str, dict[str, Any]]] = {
                 "rankwise": ("ours", {"scratch": parts.scratch}),
                 "MONAI, channels-last": ("stock", {"channels_last": True}),
-                "MONAI": ("stock", "compile_ahead", {"channels_last": False}),
+                "MONAI": ("stock", {"channels_last": False}),
             }
             for who, (side, arguments) in calls.items():
                 part = (parts, f"{network} compiled by {who}", deadline, side, "compile_ahead")

@@ -15,6 +15,7 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 from benchmarks.sides import meters
+from rankwise.networks import swin
 from rankwise.runtime import process, world
 from rankwise.train.engine import trainer, tuning
 from rankwise.train.sampling.loaders import PatchLoader
