@@ -203,6 +203,88 @@ def test_a_dicom_series_with_a_gap_or_a_neighbour_is_refused(tmp_path):
         images.read_volume(forms.write_dicom(tmp_path, ARRAY, AFFINE, series="1.2.826.0.1.3680043.8.498.2"))
 
 
+def edit_slices(folder, edit):
+    """`edit` gets each slice with its index along z."""
+    pydicom = pytest.importorskip("pydicom")
+    slices = sorted(map(pydicom.dcmread, folder.iterdir()), key=lambda part: float(part.ImagePositionPatient[2]))
+    for z, part in enumerate(slices):
+        edit(z, part)
+        part.save_as(part.filename)
+    return folder
+
+
+@pytest.mark.parametrize("storage", ["2", "4", "128"], ids=["CT", "MR", "PET"])
+def test_each_slice_has_its_own_slope(storage, tmp_path):
+    def edit(z, part):
+        part.SOPClassUID = part.file_meta.MediaStorageSOPClassUID = f"1.2.840.10008.5.1.4.1.1.{storage}"
+        part.RescaleSlope, part.RescaleIntercept = slopes[z], -z
+
+    slopes = [1, 0.25, 100, *[0.5] * 8]
+    volume = images.read_volume(edit_slices(forms.write_dicom(tmp_path, ARRAY - 1024, AFFINE), edit))
+    np.testing.assert_array_equal(volume.array[0], ARRAY * slopes - np.arange(11))
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("series", ["PET", "CT", "MR_T1"])
+def test_real_series_equal_their_references(series, real_data):
+    patient = real_data / "sarcoma_dicom" / "STS_002"
+    reference = images.read_volume(next(patient.glob(f"nifti/{series}_image*")))
+    found = images.on_grid_of(reference, images.read_volume(patient / series / "image"), "ab")
+    np.testing.assert_allclose(found, reference.array, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("tag", "value", "message"),
+    [
+        ("ImagePositionPatient", [5, -7, 11], "repeat positions: 11 lie at 10"),
+        ("PixelSpacing", [2, 2], "differ in direction or pixel size"),
+        ("ImageOrientationPatient", [0, 1, 0, 0, 0, -1], "differ in direction or pixel size"),
+    ],
+)
+def test_a_slice_that_does_not_belong_is_refused(tag, value, message, tmp_path):
+    edit_slices(forms.write_dicom(tmp_path, ARRAY, AFFINE), lambda z, part: z == 4 and setattr(part, tag, value))
+    with pytest.raises(UserError, match=message):
+        images.read_volume(tmp_path)
+
+
+def write_frames(path, heights, slopes=None):
+    """`ARRAY` as an enhanced CT file, with a slope of 2 for all frames unless each has its own."""
+    pydicom = pytest.importorskip("pydicom")
+
+    def item(**values):
+        result = pydicom.Dataset()
+        result.update(values)
+        return [result]
+
+    (file,) = item(SOPClassUID=pydicom.uid.EnhancedCTImageStorage, Modality="CT", SeriesInstanceUID="1.2.3")
+    file.set_pixel_data(ARRAY.T.astype(np.uint16), "MONOCHROME2", 16)
+    file.SharedFunctionalGroupsSequence = item(
+        PixelMeasuresSequence=item(PixelSpacing=[1.1, 0.8], SliceThickness=2.5),
+        PlaneOrientationSequence=item(ImageOrientationPatient=[-1, 0, 0, 0, -1, 0]),
+    )
+    frames = [item(PlanePositionSequence=item(ImagePositionPatient=[5, -7, float(z)]))[0] for z in heights]
+    for part, slope in zip(frames if slopes else file.SharedFunctionalGroupsSequence, slopes or [2], strict=True):
+        part.PixelValueTransformationSequence = item(RescaleSlope=slope, RescaleIntercept=-3, RescaleType="HU")
+    file.PerFrameFunctionalGroupsSequence = frames
+    file.save_as(path, enforce_file_format=True)
+    return path
+
+
+@pytest.mark.parametrize("slopes", [None, [1, 0.25, 100, *[0.5] * 8]])
+@pytest.mark.parametrize("step", [2.5, -2.5])
+def test_each_frame_has_its_own_slope_and_place(slopes, step, tmp_path):
+    path = write_frames(tmp_path / "frames.dcm", 11 + step * np.arange(11), slopes)
+    for volume in map(images.read_volume, (path, tmp_path)):
+        np.testing.assert_array_equal(volume.array[0], ARRAY * (slopes or 2) - 3)
+        np.testing.assert_allclose(volume.affine, AFFINE * [1, 1, step / 2.5, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("last", "message"), [(0, "repeat positions"), (12, "unevenly spaced")])
+def test_frames_that_are_no_stack_are_refused(last, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        images.read_volume(write_frames(tmp_path / "frames.dcm", [*range(10), last]))
+
+
 def assert_reads_as_nibabel_does(path):
     theirs, (ours, _) = nib.load(path), read_image(str(path))
     expected = np.nan_to_num(theirs.get_fdata()).reshape(*theirs.shape[:3], -1)

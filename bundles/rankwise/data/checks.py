@@ -92,6 +92,7 @@ def outliers(records: dict[str, Record], channels: Sequence[str]) -> Iterator[Pr
             yield Problem(
                 name, f"its spacing {record.spacing} mm is far from the usual {spacing}. Check its header.", False
             )
+        yield from (Problem(name, doubt, False) for doubt in record.doubts)
         if record.not_finite:
             voxels = counted(record.not_finite, "voxel is", "voxels are")
             yield Problem(name, f"{voxels} NaN or infinite, and read as 0. Check why.", False)

@@ -238,10 +238,11 @@ class Data:
         return read_json(plan).get("data", {}).get("fold") if plan and plan.is_file() else None
 
     def identity(self) -> dict[str, Any]:
-        """The fold, each case's content and its side of the split: what a resumed run must find unchanged."""
+        """The fold, each case's content, grid and side of the split: what a resumed run must find unchanged."""
         content = {name: [r.image_digest, r.label_digest] for name, r in self.checked.records.items()}
         sides = {case.name: side for side in ("train", "val") for case in self.part(side)}
-        return {"fold": self.fold, "data": content, "split": sides}
+        grids = {name: record.affine for name, record in self.checked.records.items()}
+        return {"fold": self.fold, "data": content, "grids": grids, "split": sides}
 
     def part(self, side: str) -> list[Case]:
         """The `train` or `val` cases of the job's fold."""

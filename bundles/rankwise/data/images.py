@@ -15,7 +15,10 @@ import nibabel as nib
 import numpy as np
 from nibabel import orientations
 
-from rankwise.errors import UserError
+from rankwise.data import dicom, headers
+from rankwise.data.headers import Header
+from rankwise.data.headers import to_nifti as to_nifti
+from rankwise.errors import UserError, memory_for
 from rankwise.filenames import PAIR_SUFFIX, companions
 from rankwise.limits import MOST_VALUES
 from rankwise.wording import counted
@@ -34,10 +37,11 @@ RESTORE = "Copy or export the file again."
 
 @dataclass
 class Volume:
-    """`array` is (channels, x, y, z); `affine` takes its voxel indices to RAS millimetres."""
+    """`array` is (channels, x, y, z); `affine` takes its voxel indices to RAS millimetres. `header` is its file's."""
 
     array: np.ndarray
     affine: np.ndarray
+    header: Header | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,14 +80,6 @@ class InMemory:
         return self
 
 
-def to_nifti(array: np.ndarray, affine: Any) -> nib.Nifti1Image:
-    image = nib.Nifti1Image(array, np.array(affine))
-    image.set_qform(np.array(affine), "scanner")
-    image.set_sform(np.array(affine), "scanner")
-    image.header.set_xyzt_units("mm")
-    return image
-
-
 def _closest_axes(affine: np.ndarray) -> np.ndarray:
     """nibabel's `io_orientation`, but the same for any order in which the axes are stored, even at 45 degrees."""
     directions = TIE_BREAKER @ (affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0))
@@ -109,7 +105,7 @@ def _open(path: Path, files: ExitStack) -> Any:
     return files.enter_context(GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
-def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
     parts = companions(path)
     paired = bool(PAIR_SUFFIX.search(path.name))
     if paired and len({PAIR_SUFFIX.findall(part.name)[0][0].lower() for part in parts}) < 2:
@@ -136,18 +132,18 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
             raise UserError(f"{path} is truncated: its header claims {image.shape}, more than it holds. {RESTORE}")
         _check_size(path, image.shape)
         if header_only:
-            return np.broadcast_to(np.uint8(0), image.shape), image.affine
+            return np.broadcast_to(np.uint8(0), image.shape), image.affine, None
         array = np.asanyarray(image.dataobj)
         while body.read(2**20):  # gzip compares its checksum only at the end
             pass
-    return array, image.affine
+    return array, image.affine, headers.header_of(image)
 
 
-def _read_memory(source: InMemory, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+def _read_memory(source: InMemory, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
     if source.image.affine is None:
         raise UserError(f"{source} has no affine, so its spacing and orientation are unknown. Give it one.")
     _check_size(source, source.image.shape)
-    return np.asanyarray(source.image.dataobj), source.image.affine
+    return np.asanyarray(source.image.dataobj), source.image.affine, headers.header_of(source.image)
 
 
 def _check_compression(path: Path) -> None:
@@ -169,7 +165,7 @@ def _check_compression(path: Path) -> None:
         raise EOFError("its compressed data ends early")
 
 
-def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
+def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
     try:
         import SimpleITK as sitk
     except ImportError:
@@ -190,13 +186,15 @@ def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
     if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
         raise UserError(f"{path} is truncated: its header claims {shape[:-1]}, more than it holds. {RESTORE}")
     if header_only:
-        return np.broadcast_to(np.uint8(0), shape), np.eye(4)
-    if path.is_file() and path.suffix.lower() != ".dcm":
+        return np.broadcast_to(np.uint8(0), shape), np.eye(4), None
+    is_dicom = path.is_dir() or path.suffix.lower() == ".dcm"
+    if not is_dicom:
         _check_compression(path)
     if len(files) > 1:
         reader = sitk.ImageSeriesReader()
         reader.SetFileNames(files)
         reader.MetaDataDictionaryArrayUpdateOn()
+        reader.SetOutputPixelType(sitk.sitkFloat32 if shape[-1] == 1 else sitk.sitkVectorFloat32)  # not the first's
     image = reader.Execute()
     array, dimensions = sitk.GetArrayFromImage(image), image.GetDimension()
     array = array.transpose(*range(dimensions - 1, -1, -1), *range(dimensions, array.ndim))
@@ -205,17 +203,10 @@ def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray]:
         affine[:3, :3] = (np.reshape(image.GetDirection(), (dimensions, dimensions)) * image.GetSpacing())[:3, :3]
         affine[:3, 3] = image.GetOrigin()[:3]
     if len(files) > 1:
-        affine[:3, 2] = _slice_step(path, [reader.GetMetaData(index, "0020|0032") for index in range(len(files))])
-    return array, np.diag([-1.0, -1.0, 1.0, 1.0]) @ affine  # ITK's world is LPS
-
-
-def _slice_step(path: Path, positions: Sequence[str]) -> np.ndarray:
-    """From the slices' own positions: ITK would spread them evenly over a gap, and straighten a tilted gantry."""
-    steps = np.diff([[float(number) for number in text.split("\\")] for text in positions], axis=0)
-    step = steps.mean(axis=0)
-    if not np.linalg.norm(steps - step, axis=1).max() < 0.1 * np.linalg.norm(step):
-        raise UserError(f"The slices in {path} are unevenly spaced; some may be missing. Export the series again.")
-    return np.asarray(step)
+        affine[:3, 2] = dicom.slice_step(path, reader)
+    elif is_dicom and shape[2] > 1:
+        array = dicom.mend_frames(path, files[0], array, affine)
+    return array, np.diag([-1.0, -1.0, 1.0, 1.0]) @ affine, None  # ITK's world is LPS
 
 
 def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volume:
@@ -227,8 +218,9 @@ def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volum
             raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
         reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
     try:
-        array, affine = reader(path, header_only)
-    except (UserError, MemoryError):
+        with memory_for(path):
+            array, affine, header = reader(path, header_only)
+    except UserError:
         raise
     except PermissionError as error:
         raise UserError(f"{path} is unreadable: {error.strerror}. Correct its permissions.") from error
@@ -242,15 +234,17 @@ def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volum
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise UserError(f"{path} has an affine with no inverse: {affine[:3].tolist()}. Correct its header.")
     array = np.moveaxis(array.reshape(*array.shape[:3], -1), -1, 0)
-    return Volume(array.astype(array.dtype.newbyteorder("="), copy=False), affine)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Volume(array, headers.scaled(affine, headers.unit_mm(header)), header)
 
 
 def on_grid_of(reference: Volume, other: Volume, names: Sequence[object]) -> np.ndarray:
     """`other`'s array in the axis order of `reference`, if the two cover the same voxels up to rounding."""
     turned = other.oriented(reference.axcodes)
-    corners = np.array([[*np.multiply(corner, reference.shape), 1] for corner in np.ndindex(2, 2, 2)]).T
-    shift_voxels = np.abs(np.linalg.solve(reference.affine, turned.affine) @ corners - corners).max()
-    if turned.shape != reference.shape or shift_voxels > 0.1:
+    # A file made from the reference's affine alone has its numbers, but has lost their unit.
+    factors = [1, headers.unit_mm(reference.header)] if headers.unit_mm(other.header) == 1 else [1]
+    apart = min(headers.voxels_apart(reference.affine, headers.scaled(turned.affine, f), turned.shape) for f in factors)
+    if turned.shape != reference.shape or apart > 0.1:
         raise UserError(
             f"{names[0]} ({reference.describe_grid()}) and {names[1]} ({other.describe_grid()}) are on different "
             "grids. Resample the second onto the first, or correct its header."
@@ -276,7 +270,7 @@ def read_channels(paths: str | Sequence[str], channels: Sequence[int] | None = N
             if not (finite := np.isfinite(plane)).all():
                 unusable += plane.size - np.count_nonzero(finite)
                 planes[index] = np.where(finite, plane, np.float32(0))
-    return [Volume(plane[None], first.affine) for plane in planes], int(unusable)
+    return [Volume(plane[None], first.affine, first.header) for plane in planes], int(unusable)
 
 
 def read_label(path: str | Path) -> Volume:
@@ -295,7 +289,7 @@ def read_label(path: str | Path) -> Volume:
                 "Resample labels with nearest neighbour, and check that this is not an image."
             )
         array = whole.astype(np.int32)
-    return Volume(array, volume.affine)
+    return Volume(array, volume.affine, volume.header)
 
 
 def label_values(label: np.ndarray) -> list[int]:

@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rankwise.data import images
+from rankwise.data import headers, images
 from rankwise.data.listing import Case
-from rankwise.errors import UserError
+from rankwise.errors import UserError, memory_for
 from rankwise.limits import MOST_CLASSES
 from rankwise.runtime.spread import spread
 from rankwise.store import fingerprint
@@ -37,6 +37,9 @@ class Record:
     minimum: float = 0.0
     label_values: list[int] | None = None
     label_digest: str = ""
+    affine: list[list[float]] = field(default_factory=list)  # its first three rows
+    unit_mm: float = 1.0  # the unit that `spacing` was converted from
+    doubts: list[str] = field(default_factory=list)  # about its files' headers
 
 
 def _inside(channel: np.ndarray, box: list[list[int]]) -> np.ndarray:
@@ -65,8 +68,10 @@ def measure(case: Case) -> Record:
     channels = [part.oriented("RAS").array[0] for part in parts]
     box = images.nonzero_box(channels)
     values, label_digest, labelled = None, "", None
+    doubts = {"image": headers.doubt_about(stored.header, stored.shape)}
     if case.label:
         label = images.read_label(case.label)
+        doubts["label"] = headers.doubt_about(label.header, label.shape)
         on_grid = images.Volume(images.on_grid_of(stored, label, (case.image[0], case.label)), stored.affine)
         values = images.label_values(label.array)
         if len(values) > MOST_CLASSES + 1:
@@ -91,6 +96,9 @@ def measure(case: Case) -> Record:
         minimum=min(float(np.float32(channel.min())) for channel in channels),
         label_values=values,
         label_digest=label_digest,
+        affine=image.affine[:3].tolist(),
+        unit_mm=headers.unit_mm(stored.header),
+        doubts=[f"its {file} {doubt}" for file, doubt in doubts.items() if doubt],
     )
 
 
@@ -116,7 +124,8 @@ def survey(cases: Sequence[Case], store: Store | None) -> list[Record | str]:
 
     def read(index: int) -> Any:
         try:
-            record = vars(measure(cases[index]))
+            with memory_for(cases[index].image[0]):
+                record = vars(measure(cases[index]))
         except UserError as error:
             return str(error)
         if store:

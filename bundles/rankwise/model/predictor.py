@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rankwise.data import checks
 from rankwise.data.images import to_nifti
-from rankwise.errors import UserError, user_error_in
+from rankwise.errors import UserError, memory_for, user_error_in
 from rankwise.model import stored
 from rankwise.model.inputs import item_of
 from rankwise.model.postprocessing import Postprocessing
@@ -121,12 +121,12 @@ class Predictor:
         with self._working():
             case = self._preprocess(image)
             values = Restored(self.labels).probabilities({**case, "pred": self._logits(case)})
-        return to_nifti(values, case["geometry"]["affine"])
+        return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         try:
-            with eval_mode(*self.networks):
+            with eval_mode(*self.networks), memory_for("The image"):
                 yield
         except RuntimeError as error:  # MONAI wraps whatever a transform raises
             if cause := user_error_in(error):
@@ -148,13 +148,14 @@ class Predictor:
 
     def segment(self, case: Mapping[str, Any]) -> dict[str, Any]:
         """A preprocessed case with `pred`, its label values. The networks must be in `eval_mode`."""
-        return self.postprocessing({**case, "pred": self._logits(case)})
+        with memory_for(case.get("name", "The image")):
+            return self.postprocessing({**case, "pred": self._logits(case)})
 
     def mask_of(self, case: Mapping[str, Any]) -> nib.Nifti1Image:
         values = case["pred"]
         if self.output_coding != "auto":
             values = self.labels.of_brats(self.output_coding).to_values(self.labels.to_indices(values))
-        return to_nifti(values, case["geometry"]["affine"])
+        return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
 
     def _logits(self, case: Mapping[str, Any]) -> Any:
         with warnings.catch_warnings():

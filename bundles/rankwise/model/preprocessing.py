@@ -40,6 +40,9 @@ class Preprocessing(Compose):
                 self.chain = plan.chain
             else:
                 self._compare_with(plan.chain)
+        for step in self.steps:
+            if isinstance(step, LoadCased):  # not an argument, which the first release's configs would not pass
+                step.unitless_spacing = plan.unitless_spacing
         super().__init__(list(_adapted(self.steps)), **options)
 
     @classmethod
@@ -132,6 +135,9 @@ def _stock_chain(steps: Sequence[Callable], plan: Plan) -> chain.Chain | None:
 def _states(steps: Sequence[Callable]) -> list[str]:
     states = [name_of(step) for step in steps]
     for index, step in enumerate(steps):
+        if isinstance(step, LoadCased):
+            step = copy.copy(step)
+            step.unitless_spacing = None
         with suppress(fingerprint.NoFingerprint):
             states[index] = fingerprint.of_transforms(step)
     return states

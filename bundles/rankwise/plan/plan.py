@@ -36,6 +36,7 @@ class Plan:
     data: dict[str, Any] = field(default_factory=dict)
     has_weights: bool = field(default=False, compare=False)  # then nothing may change the network; not saved
     chain: chains.Chain | None = None  # of preprocessing; None leaves it to the config
+    unitless_spacing: float | None = None  # set if the model was trained without converting units; see `as_trained`
 
     @property
     def in_channels(self) -> int:
@@ -85,6 +86,8 @@ class Plan:
         schema.validate(content, "plan", path)
         if content.pop("format_version") == 1:
             content.setdefault("chain", chains.of_format_1(Path(path), content["bundle"]))
+            usual = content["data"].get("median_spacing") or content["spacing"] or [1.0]
+            content["unitless_spacing"] = max(*usual, 1e-5)  # the median was rounded, perhaps to 0
         plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
         if fault := plan._inconsistency():
             raise UserError(f"The plan {path} is inconsistent: {fault}.")

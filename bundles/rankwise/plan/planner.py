@@ -11,13 +11,15 @@ from typing import Protocol
 
 import numpy as np
 
-from rankwise.data import checks
+from rankwise.data import checks, headers
 from rankwise.data.data import Data, Expected, Inspection
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
 from rankwise.plan import chain
 from rankwise.plan.plan import Plan
+from rankwise.runtime import world
+from rankwise.runtime.job import Job
 from rankwise.runtime.options import Options
 
 logger = logging.getLogger(__name__)
@@ -129,11 +131,26 @@ class Planner:
         self._is_prepared = True
 
     def _from_data(self) -> Plan:
+        has_units = any(record.unit_mm != 1 for record in self.data.checked.records.values())
+        unitless_spacing = world.from_leader(self._unitless_spacing_so_far) if has_units else None
+        self._measure_as_trained(unitless_spacing)
         plan = self.rules.from_data(self.data.checked)
+        plan.unitless_spacing = unitless_spacing
         if plan.labels and are_sided(plan.labels.classes):
             plan.mirror_axes = [axis for axis, code in enumerate(plan.orientation) if code not in "RL"]
         self._adopt_pretrained(plan)
         return plan
+
+    def _unitless_spacing_so_far(self) -> float | None:
+        """A run that began without converting units goes on so."""
+        job = Job(self.options, self.task)
+        plan = Plan.beside(job.models_dir / "model.pt") if any(job.output_dir.glob("checkpoints/step_*.pt")) else None
+        return plan.unitless_spacing if plan else None
+
+    def _measure_as_trained(self, unitless_spacing: float | None) -> None:
+        for record in self.data.checked.records.values():
+            if (scale := headers.as_trained(record.spacing, record.unit_mm, unitless_spacing)) != 1:
+                record.spacing, record.unit_mm = [float(f"{side * scale:.6g}") for side in record.spacing], 1.0
 
     def _adopt_pretrained(self, plan: Plan) -> None:
         if path := self.options.pretrained:
@@ -166,6 +183,7 @@ class Planner:
             plan.network["legacy_merging"] = self.options.legacy_merging
 
     def _describe_data(self, plan: Plan) -> None:
+        self._measure_as_trained(plan.unitless_spacing)
         records = self.data.checked.records
         checks.odd_intensities(records, plan.channels, plan.normalization)
         spacings = np.array([record.spacing for record in records.values()])

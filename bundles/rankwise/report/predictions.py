@@ -7,16 +7,19 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from rankwise.data.images import read_volume, to_nifti
+from rankwise.data.headers import Header, to_nifti
+from rankwise.data.images import read_volume
 from rankwise.errors import UserError
 from rankwise.files import atomic
 
 SIGNATURE = "rankwise "
 
 
-def write_prediction(path: Path, labels: np.ndarray, affine: np.ndarray, origin: str = "") -> None:
+def write_prediction(
+    path: Path, labels: np.ndarray, affine: np.ndarray, origin: str = "", header: Header | None = None
+) -> None:
     """`origin` is a short digest of the model, options and input."""
-    image = to_nifti(labels, affine)
+    image = to_nifti(labels, affine, header)
     image.header["descrip"] = SIGNATURE + origin
     with atomic(path) as file:
         file.write(gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))

@@ -33,6 +33,7 @@ LIBRARIES = ("monai", "torch", "numpy", "scipy", "nibabel")
 READERS = {"ITKReader": "itk", "PydicomReader": "pydicom", "NrrdReader": "pynrrd", "PILReader": "pillow"}
 # The parts of this package that decide what an entry holds.
 OWN_SOURCES: tuple[str, ...] = ("data/images.py", "data/survey.py", "data/labels.py", "cache/codec.py")
+OWN_SOURCES += ("data/headers.py", "data/dicom.py")
 OWN_SOURCES += ("cache/boxed.py", "transforms/preprocess.py", "transforms/resample.py", "transforms/grid.py")
 # A file changed twice within its file system's clock tick would look unchanged.
 SETTLED_SECONDS = 2.0

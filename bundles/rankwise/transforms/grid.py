@@ -2,7 +2,8 @@
 
 A case's `geometry` counts in its voxels, turned to `orientation`. `box` is the part that no step has cropped away. The
 array fills that box, unless `extent` says otherwise: for each of the array's axes, the case's axis that it runs along,
-and where its first voxel begins and its last one ends.
+and where its first voxel begins and its last one ends. `affine` is in millimetres; `spacing` is `scale` times that,
+which is 1 unless the model was trained without converting units.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rankwise.data.headers import scaled
 from rankwise.data.images import Volume
 
 Geometry = Mapping[str, Any]
@@ -42,10 +44,15 @@ def _to_case(geometry: Geometry, shape: Sequence[int]) -> np.ndarray:
     return matrix
 
 
+def stored(geometry: Geometry) -> Volume:
+    """The grid of the case's file, with no voxels."""
+    nothing = np.broadcast_to(0, (1, *geometry["stored_shape"]))
+    return Volume(nothing, np.array(geometry["affine"]), geometry.get("header"))
+
+
 def affine(geometry: Geometry, shape: Sequence[int]) -> np.ndarray:
     """From the array's indices to RAS millimetres, less any shear, which `Spacingd` would warp away."""
-    stored = Volume(np.broadcast_to(0, (1, *geometry["stored_shape"])), np.array(geometry["affine"]))
-    case = stored.oriented(geometry["orientation"]).affine
+    case = scaled(stored(geometry).oriented(geometry["orientation"]).affine, geometry.get("scale", 1))
     lengths = np.linalg.norm(case[:3, :3], axis=0)
     left, _, right = np.linalg.svd(case[:3, :3] / lengths)
     case[:3, :3] = left @ right * lengths

@@ -1,7 +1,8 @@
 """The cached stage. An item's `image` and `label` are NumPy arrays, and its `geometry` records the way back."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from monai.transforms import Transform
 from scipy import ndimage
 
-from rankwise.data import images
+from rankwise.data import headers, images
 from rankwise.data.labels import Labels
-from rankwise.errors import UserError
+from rankwise.errors import UserError, memory_for
 from rankwise.limits import MOST_VALUES
 from rankwise.plan.chain import PLANNED
 from rankwise.plan.plan import Plan
@@ -36,8 +37,17 @@ def read_label_indices(path: str, labels: Labels, image: images.Volume, image_pa
 def read_truth(case: Mapping[str, Any], labels: Labels) -> np.ndarray:
     """A preprocessed case's label file as (x, y, z) indices, on the grid of its image's file."""
     geometry, source = case["geometry"], case["source"]
-    stored = images.Volume(np.broadcast_to(0, (1, *geometry["stored_shape"])), np.array(geometry["affine"]))
-    return read_label_indices(source["label"], labels, stored, source["image"])[0]
+    return read_label_indices(source["label"], labels, grid.stored(geometry), source["image"])[0]
+
+
+def _naming_the_case(call: Callable[..., Item]) -> Callable[..., Item]:
+    @functools.wraps(call)
+    def named(self: Any, data: Mapping[str, Any]) -> Item:
+        files = data["image"]
+        with memory_for(files[0] if isinstance(files, list) else data.get("name", "An image")):
+            return call(self, data)
+
+    return named
 
 
 class _Planned(Transform):
@@ -62,7 +72,9 @@ class LoadCased(_Planned):
         self.labels = labels
         self.orientation = orientation
         self.crop = crop
+        self.unitless_spacing: float | None = None  # the plan's, which `Preprocessing` sets
 
+    @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
         parts, _ = images.read_channels(data["image"], data.get("channels"))
         if len(parts) != self.channels:
@@ -73,12 +85,15 @@ class LoadCased(_Planned):
         stored, image = parts[0], parts[0].oriented(self.orientation)
         channels = [part.oriented(self.orientation).array[0] for part in parts]
         box = images.nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
+        scale = headers.as_trained(image.spacing, headers.unit_mm(stored.header), self.unitless_spacing)
         geometry = {
             "affine": stored.affine.tolist(),
+            "header": stored.header,
             "stored_shape": list(stored.shape),
             "orientation": self.orientation,
             "shape": list(image.shape),
-            "spacing": image.spacing,
+            "spacing": images.Volume(image.array, headers.scaled(image.affine, scale)).spacing,
+            "scale": scale,
             "box": box,
             "thick_axis": None,
         }
@@ -94,6 +109,7 @@ class LoadCased(_Planned):
 class CropToNonzerod(Transform):
     """Crops to the box of voxels that are non-zero in any channel."""
 
+    @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
         box = images.nonzero_box(data["image"])
         cropped = {key: _copy_box(data[key], box, data[key].dtype) for key in grid.volumes(data)}
@@ -147,6 +163,7 @@ class Normalized(_Planned):
     def __init__(self, rules: Sequence[Mapping[str, Any]]) -> None:
         self.rules = rules
 
+    @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
         image = data["image"]
         masked = any(rule["scheme"] == "masked_zscore" for rule in self.rules)
@@ -180,6 +197,7 @@ class Resampled(_Planned):
         self.order = {"linear": resample.LINEAR, "cubic": resample.CUBIC}[interpolation]
         self.masked_channels = masked_channels
 
+    @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
         image = data["image"]
         axes, source = grid.spacing(data["geometry"], image.shape[1:])
@@ -221,6 +239,7 @@ class Compactd(_Planned):
         self.classes = labels.class_indices if labels else []
         self.values = len(labels.values) if labels else 0
 
+    @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
         image = torch.as_tensor(np.ascontiguousarray(data["image"]), dtype=torch.float32)
         item = {**data, **{key: np.ascontiguousarray(array) for key, array in on_grid(data, image.ndim - 1).items()}}

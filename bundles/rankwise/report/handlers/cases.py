@@ -156,8 +156,10 @@ class PredictionWriter:
 
     def _save(self, case: dict[str, Any]) -> None:
         mask = self.evaluator.predictor.mask_of(case)
-        affine = np.array(case["geometry"]["affine"])
-        write_prediction(self._path(case["name"]), np.asarray(mask.dataobj), affine, self._origin(case["source"]))
+        affine, header = np.array(case["geometry"]["affine"]), case["geometry"].get("header")
+        write_prediction(
+            self._path(case["name"]), np.asarray(mask.dataobj), affine, self._origin(case["source"]), header
+        )
 
     def _wait(self) -> None:
         if self.writing:

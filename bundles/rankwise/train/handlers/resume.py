@@ -13,7 +13,7 @@ from ignite.engine import Events
 from monai.handlers import EarlyStopHandler
 
 from rankwise.errors import UserError
-from rankwise.files import remove_partial_files
+from rankwise.files import read_json, remove_partial_files
 from rankwise.runtime import world
 from rankwise.train import checkpoints
 from rankwise.train.engine.stock import every_handler
@@ -84,6 +84,8 @@ class Checkpointer:
         before, now = dict(saved["settings"]), dict(self.settings)
         if saved["format_version"] == 1:
             before = settings.of_format_1(before, now)
+            for name, value in world.from_leader(self._planned_spacing).items():
+                before[f"the data's {name}"], now[f"the data's {name}"] = value, self.trainer.plan.data[name]
         before = {key: before.get(key, value) for key, value in now.items()}  # `components` may have changed
         if epochs != saved["epochs"]:  # the schedule's numbers follow its length
             for side in (before, now):
@@ -93,6 +95,12 @@ class Checkpointer:
         if saved["precision_option"] != job.options.precision:  # `auto` may mean something else on other hardware
             before["precision"], now["precision"] = saved["precision"], job.precision
         return list(itertools.islice(settings.differences(before, now), settings.MOST_DIFFERENCES))
+
+    def _planned_spacing(self) -> dict[str, Any]:
+        """A checkpoint of format 1 has no grids, but these sums of its plan follow from the cases' spacing."""
+        path = self.trainer.job.models_dir / "plan.json"
+        data = read_json(path)["data"] if path.is_file() else {}
+        return {name: data[name] for name in ("median_spacing", "preprocessed_voxels") if name in data}
 
     def _begin(self, trainer: Trainer) -> None:
         if world.current().is_leader:

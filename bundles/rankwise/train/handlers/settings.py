@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rankwise.described import as_json, values_of
 from rankwise.plan import chain
 from rankwise.plan.build import locate_class
@@ -31,7 +33,8 @@ def collect(trainer: Trainer, components: Settings) -> Settings:
     settings["steps_per_epoch"] = trainer.state.epoch_length
     settings["cache_mode"] = "partitioned" if options.cache_mode == "partitioned" else "shared or off"
     settings["pretrained"] = options.pretrained and fingerprint.of_file(Path(options.pretrained), None)[:12]
-    settings["plan"] = {key: value for key, value in plan.items() if key not in ("data", "format_version", "chain")}
+    left_out = ("data", "format_version", "chain", "unitless_spacing")
+    settings["plan"] = {key: value for key, value in plan.items() if key not in left_out}
 
     def filled(part: Any) -> Any:
         match part:
@@ -100,6 +103,10 @@ def differences(before: Any, now: Any, place: str = "") -> Iterator[str]:
     if place.startswith("data#"):
         change = "is new" if before is None else "is gone" if now is None else "has changed"
         yield f"in the data, the case {place.removeprefix('data#')} {change}"
+    elif place.startswith("grids#"):
+        # Headers are rounded, and otherwise so in another axis order or file form.
+        if before and now and not np.allclose(before, now, rtol=1e-5, atol=1e-4 * np.abs(now)[:, :3].max()):
+            yield f"in the data, the case {place.removeprefix('grids#')} has another spacing, direction or origin"
     elif isinstance(before, dict) and isinstance(now, dict):
         for key in dict.fromkeys([*now, *before]):
             yield from differences(before.get(key), now.get(key), f"{place}#{key}".lstrip("#"))
