@@ -3,3 +3,4 @@
 MOST_VALUES = 2**31  # voxels times channels of one case, as stored and after resampling
 MOST_CLASSES = 254  # labels are bytes, and 255 marks ignored voxels
 MOST_CASES = 200_000
+MOST_JSON_DEPTH = 100

@@ -1,12 +1,12 @@
 """Finding the bundles, in a checkout or in an installed wheel."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 import rankwise
 from rankwise.errors import UserError
+from rankwise.files import read_json
 from rankwise_tools.arguments import switch
 
 TASKS = {"train": ["train.json"], "evaluate": ["train.json", "evaluate.json"], "inference": ["inference.json"]}
@@ -44,13 +44,15 @@ def config_files(
     for file in files:
         if not file.is_file():
             raise UserError(f"The config {file} does not exist. Check the bundle, --task and --overlay.")
+        if file.suffix == ".json":
+            read_json(file)  # MONAI's own reader would not say which file is at fault
     return [str(file) for file in files]
 
 
 def list_bundles() -> None:
     """List the bundles that come with rankwise."""
     for name, folder in shipped().items():
-        metadata = json.loads((folder / "configs" / "metadata.json").read_text("utf-8"))
+        metadata = read_json(folder / "configs" / "metadata.json")
         print(f"{name:<22}{metadata['description']}\n{'':<22}{folder}")
 
 
