@@ -168,6 +168,18 @@ def test_a_patient_on_both_sides_of_a_listed_fold_is_named(tmp_path):
     assert str(problem).startswith("case_000: its patient is that of case_001")
 
 
+def test_the_log_names_shared_patients_and_unused_files(tmp_path, caplog):
+    names = [f"patient00{patient}_frame0{frame}" for patient in range(3) for frame in (1, 2)]
+    forms.decathlon(tmp_path, dict(zip(names, forms.organs(6).values(), strict=True)))
+    (tmp_path / "notes.json").write_text("[" * 100_000)
+    with caplog.at_level("INFO", "rankwise"):
+        split = Data(read_options(dataset_dir=tmp_path)).checked.split
+    assert sorted(len(fold["val"]) for fold in split) == [1, 1, 1, 1, 2]  # still drawn over cases
+    assert r"Pass --group_pattern '^(patient\d+)'" in caplog.text
+    assert "dataset.json (not used: notes.json)" in caplog.text
+    assert not Data(read_options(dataset_dir=tmp_path, group_pattern=r"^(patient\d+)")).checked.problems
+
+
 @pytest.mark.parametrize(("modality", "channels", "doubts"), [(None, ["channel_0"], 1), (" CT. ", ["CT"], 0)])
 def test_ct_that_is_not_called_so_is_noticed(modality, channels, doubts, tmp_path):
     forms.folders(tmp_path, {name: (image - 1000, *rest) for name, (image, *rest) in forms.organs(2).items()})

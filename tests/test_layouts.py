@@ -1,6 +1,7 @@
 """Finding cases and their folds. No image is opened, so the files are empty."""
 
 import json
+import shlex
 import unicodedata
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 
 from rankwise.bundle.options import read_options
 from rankwise.data import data, splits
+from rankwise.data.labels import Labels
 from rankwise.data.layouts import discover
 from rankwise.data.listing import Case
 from rankwise.errors import UserError
+from rankwise.files import read_json, read_text
 
 
 def touch(root, *names):
@@ -124,6 +127,16 @@ def test_tables_as_people_save_them(text, encoding, tmp_path):
     ]
 
 
+def test_regions_whose_keys_were_sorted_are_refused():
+    with pytest.raises(UserError, match="paints core with a value outside it"):
+        Labels.of_dataset({"labels": {"background": 0, "core": 2, "whole": [1, 2]}, "regions_class_order": [1, 2]}, ())
+
+
+def test_unseen_characters_make_no_second_patient(tmp_path):
+    listing = from_list(tmp_path, "image,label,patient\na.nii,l.nii,P 1\nb.nii,m.nii,P\xa01\u200b\n")
+    assert [case.group for case in listing.cases] == ["P 1", "P 1"]
+
+
 def test_several_image_columns_are_channels_and_test_rows_do_not_train(tmp_path):
     text = "image_t2,image_adc,label,fold,split\na_t2.nii,a_adc.nii,a.nii,0,train\nb_t2.nii,b_adc.nii,,1,test\n"
     assert found(from_list(tmp_path, text), tmp_path) == {"a": ("a_t2.nii", "a_adc.nii", "a.nii")}
@@ -141,6 +154,7 @@ def test_several_image_columns_are_channels_and_test_rows_do_not_train(tmp_path)
         ("list.json", '{"training": ["C:\\scans\\a.nii"]}', "line 1, column 18.*doubled backslashes"),
         ("list.json", {"training": [{"img": "a.nii"}]}, "At training.0: 'image' is a required"),
         ("list.json", {"dataset": {"a": {"label": "a.nii"}}}, "At dataset.a: 'images' is a required"),
+        ("list.json", {"channel_names": {"0": None}}, "At channel_names.0"),
         ("list.json", "3", "the top level"),
     ],
 )
@@ -169,10 +183,121 @@ def test_a_list_is_found_in_the_folder_or_may_stand_for_it(tmp_path):
 
 
 def test_too_many_cases_are_refused_before_any_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MOST_CASES", 2)
+    monkeypatch.setattr("rankwise.data.listing.MOST_CASES", 2)
     touch(tmp_path, "a.nii", "b.nii", "c.nii")
     with pytest.raises(UserError, match="3 cases; the limit is 2"):
         listing_for(tmp_path, "unlabelled")
+
+
+@pytest.mark.parametrize("name", ["list.csv", "list.json"])
+def test_a_long_list_is_refused_before_its_rows_are_looked_at(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankwise.data.listing.MOST_CASES", 2)
+    with pytest.raises(UserError, match=f"{name} has 3 cases; the limit is 2"):
+        from_list(tmp_path, "image,label\n" + ",faulty\n" * 3 if name == "list.csv" else [0, 0, 0], name)
+
+
+def folders_with(root, files):
+    touch(root, *(f"{folder}/{name}.nii" for folder in ("images", "labels") for name in "ab"))
+    for name, text in files.items():
+        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return discover(str(root), None, True)
+
+
+ROWS = "images/a.nii,labels/a.nii,train\nimages/b.nii,labels/b.nii,test\n"
+TABLE = "image,label,split\n" + ROWS
+A, B = ({"image": f"images/{name}.nii", "label": f"labels/{name}.nii"} for name in "ab")
+JSON = json.dumps({"training": [A], "test": [B]})
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cases.csv": TABLE, "dataset.json": '{"channel_names": {"0": "CT"}}'},
+        {"cases.txt": TABLE.replace(",", "\t").encode("utf-16")},
+        {"cases.json": json.dumps([A, B | {"split": "test"}])},
+        {"cases.json": json.dumps({"training": [A | {"Split": "train"}, B | {"Split": "test", "fold": 1}]})},
+    ],
+)
+def test_a_list_beside_folders_keeps_its_test_cases_out(files, tmp_path):
+    listing = folders_with(tmp_path, files)
+    assert [case.name for case in listing.cases] == ["a"]
+    assert listing.source == f"the list {tmp_path / next(iter(files))}"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("cases.csv", "image,label,split\n,,(train or test)\n" + ROWS, "Line 2 of .*cases.csv names no image"),
+        ("cases.csv", "scan,truth,split\n" + ROWS, "no column named image"),
+        ("cases.csv", "image,label,subset\n" + ROWS, "'subset' .* marks test rows"),
+        ("cases.csv", "image,label,mask\na.nii,b.nii,c.nii\n", "two labels, b.nii and c.nii"),
+        ("cases.csv", "image,label,patient\na.nii,b.nii,张三\n".encode("gbk"), "Save it as UTF-8"),
+        ("cases.csv", b"\xef\xbb\xbfpatient,image,label\nJos\xe9,a.nii,b.nii\n", "Save it as UTF-8"),
+        ("cases.json", JSON[:-1] + ",}", "cases.json is not valid JSON"),
+        ("cases.json", JSON.replace('"', "'"), "cases.json is not valid JSON"),
+        ("cases.json", JSON.replace('"test"', '"training"'), "'training' has two values"),
+    ],
+)
+def test_a_faulty_list_beside_folders_stops_the_run(name, text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        folders_with(tmp_path, {name: text})
+
+
+def test_files_that_were_not_used_are_named(tmp_path):
+    files = {"ages.csv": "file,age\na.nii,3", "notes.json": "[" * 100_000, "sides.csv": "case,split\nb,test"}
+    listing = folders_with(tmp_path, files | {"README.txt": "image, label"})
+    assert listing.source == "images/ and labels/ (not used: ages.csv, notes.json, sides.csv)"
+    (problem,) = listing.problems
+    assert not problem.is_error and "sides.csv may split" in problem.message
+
+
+def test_a_second_list_and_an_unknown_section_get_a_warning(tmp_path):
+    listing = folders_with(tmp_path, {"dataset.json": json.dumps({"training": [A], "val": [B]}), "more.csv": TABLE})
+    section, second = listing.problems
+    assert "under 'val'" in section.message and "more.csv may list" in second.message
+
+
+BRATS = [f"p/p_{kind}.nii" for kind in ("flair", "t1", "t1ce", "t2", "seg")]
+
+
+@pytest.mark.parametrize(
+    ("files", "labelled"),
+    [
+        (["images/x.nii", "labels/x.nii", "labels/x.nii.gz"], True),
+        (["labels/x_seg.nii", "images/x_image.nii", "images/x_img.nii"], True),
+        (["x_0000.nii", "x_0000.nii.gz"], False),
+        ([*BRATS, "p/p_seg.nii.gz"], True),
+        ([*BRATS, "p/p_t1gd.nii"], False),
+    ],
+)
+def test_two_files_for_one_case(files, labelled, tmp_path):
+    touch(tmp_path, *files)
+    with pytest.raises(UserError, match="are the same case") as error:
+        discover(str(tmp_path), None, labelled, for_inference=not labelled)
+    assert files[-1] in str(error.value)
+
+
+@pytest.mark.parametrize("depth", [101, 900, 100_000])
+def test_deeply_nested_json(depth, tmp_path):
+    (tmp_path / "deep.json").write_text("[" * depth + "]" * depth)
+    with pytest.raises(UserError, match=r"deep\.json is nested over 100 levels"):
+        read_json(tmp_path / "deep.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_short_files_in_the_promised_encodings(encoding, tmp_path):
+    for word in ("a", "é", "Größe", "ação", "naïve", "Œuvre", "Þór", "5 µm³", "«\xa0Été\xa0»", "Hämäläinen"):
+        (tmp_path / "text").write_bytes(f"image,patient\r\na.nii,{word}\r\n".encode(encoding))
+        assert read_text(tmp_path / "text") == f"image,patient\na.nii,{word}\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("李", "gbk"), ("CT肝脏", "gbk"), ("김철수", "cp949"), ("Иванов", "cp1251")]
+)
+def test_other_encodings_are_refused(word, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(("a.nii,a\n" * 30_000 + f"b.nii,{word}\n").encode(encoding))
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read_text(tmp_path / "text")
 
 
 def named(*names, **fields):
@@ -191,6 +316,40 @@ def test_a_patients_scans_stay_in_one_fold(pattern):
         trained, held_out = ({name.partition("_")[0] for name in fold[side]} for side in ("train", "val"))
         assert not trained & held_out
         assert len(held_out) in (2, 3)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "patient{patient:03}_frame{scan:02}",
+        "Site A Patient_{patient}_E{scan}",
+        "sub-x{patient}_ses-{scan}_T1w",
+        "o'neil{patient}_visit{scan}",
+        "{patient}_2021-03-0{scan}",
+        "2021030{scan}_P{patient}",
+    ],
+)
+def test_names_that_share_a_patient_get_the_pattern_that_keeps_them_together(form):
+    patients = {form.format(patient=patient, scan=scan): patient for patient in range(12) for scan in (1, 2, 3)}
+    cases = named(*patients)
+    (problem,) = splits.unnamed_patients(splits.nnunet_split(cases), cases)
+    flag, pattern = shlex.split(problem.message.partition(" Pass ")[2])
+    assert (flag, problem.is_error) == ("--group_pattern", False)
+    splits.assign_groups(cases, pattern)
+    assert len({(case.group, patients[case.name]) for case in cases}) == len({case.group for case in cases}) == 12
+    assert not splits.unnamed_patients(splits.nnunet_split(cases), named(*patients))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("hippocampus_{n:03}", "pt_{n:03}", "img{n:04}", "BraTS2021_{n:05}", "Brats18_2013_{n}_1", "sub-{n}_ses-1"),
+        *("BraTS-GLI-{n:05}-000", "PAT_202{site}_{n}", "site{site}_patient{n}", "site{site}_20{n:02}0304", "frame{n}"),
+    ],
+)
+def test_names_that_share_no_patient(form):
+    cases = named(*(form.format(n=n, site=n % 3) for n in range(40)))
+    assert not splits.unnamed_patients(splits.nnunet_split(cases), cases)
 
 
 @pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("^p", "match the case q1")])
@@ -229,8 +388,6 @@ def test_a_wrong_split_file(content, message, tmp_path):
 
 @pytest.mark.real_data
 def test_the_published_lists(real_data):
-    from rankwise.data.labels import Labels
-
     paths = sorted((real_data / "datalists").glob("*.json"))
     assert len(paths) == 11
     for path in paths:

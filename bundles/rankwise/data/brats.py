@@ -1,10 +1,11 @@
 """BraTS as it is downloaded: case folders, modality names and the three label codings."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from rankwise.data.listing import Case, Listing, Problem, composed, image_files, visible
+from rankwise.data.listing import Case, Listing, Problem, composed, image_files, two_files, visible
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 
@@ -44,13 +45,13 @@ def _own_files(folder: Path) -> dict[str, list[Path]]:
     files = image_files(folder)
     files += [file for sub in visible(folder) if sub.suffix == ".nii" and sub.is_dir() for file in image_files(sub)]
     parts = [(file, stem(file)[: -len(_last_word(file))].rstrip("-_")) for file in files if file.is_file()]
-    prefixes = [prefix for file, prefix in parts if modality(_last_word(file))]
-    own = folder.name if folder.name in prefixes else max(prefixes, key=prefixes.count, default=None)
+    prefixes = Counter(prefix for file, prefix in parts if modality(_last_word(file)))
+    own = folder.name if folder.name in prefixes else max(prefixes, key=prefixes.__getitem__, default=None)
     found: dict[str, list[Path]] = {}
     for file, prefix in parts:
         if prefix == own and (kind := modality(_last_word(file)) or (_last_word(file) == "seg" and "seg")):
             found.setdefault(kind, []).append(file)
-    lone = folder.name not in prefixes and (len(found) < 2 or any(prefixes.count(p) > 2 for p in {*prefixes} - {own}))
+    lone = folder.name not in prefixes and (len(found) < 2 or any(prefixes[p] > 2 for p in {*prefixes} - {own}))
     return {} if lone else found
 
 
@@ -63,6 +64,8 @@ def find_case_folders(root: Path, labelled: bool, depth: int = 3) -> Listing:
         if missing := [kind for kind in wanted if kind not in files]:
             message = f"{root} has no {' or '.join(missing)} file. Restore it, or move the folder out of the dataset."
             listing.problems.append(Problem(name, message))
+        elif twice := [files[kind] for kind in wanted if len(files[kind]) > 1]:
+            raise two_files(*twice[0][:2])
         else:
             label = str(files["seg"][0]) if labelled else None
             listing.cases.append(Case(name, [str(files[kind][0]) for kind in MODALITIES], label))

@@ -9,12 +9,11 @@ from typing import Any
 
 from rankwise.data import brats, checks, layouts, splits
 from rankwise.data.labels import Labels
-from rankwise.data.listing import Case, Listing, Problem
+from rankwise.data.listing import Case, Listing, Problem, check_count
 from rankwise.data.lists import listing_of
 from rankwise.data.survey import Record, survey
 from rankwise.errors import UserError
 from rankwise.files import read_json
-from rankwise.limits import MOST_CASES
 from rankwise.runtime.options import Options
 from rankwise.store.entries import Store
 from rankwise.wording import counted
@@ -107,8 +106,7 @@ class Data:
             listing = listing_of(entries, [Path(options.dataset_dir or ".")], self.labelled, "of the host application")
         else:
             listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
-        if len(listing.cases) > MOST_CASES:
-            raise UserError(f"The data has {len(listing.cases):,} cases; the limit is {MOST_CASES:,}. List fewer.")
+        check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}
         if self.kind == "unlabelled" or (self.for_inference and len(self.model_channels or ()) == 1):
@@ -119,6 +117,8 @@ class Data:
             brats.match_channels(listing, self.model_channels)
         listing.problems += checks.repeated_names(listing.cases)
         splits.assign_groups(listing.cases, options.group_pattern)
+        if self.for_inference:
+            logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
         return listing
 
     @cached_property
@@ -183,6 +183,7 @@ class Data:
         found.problems += splits.leaks(found.split, digests, "its image is a duplicate of", "Remove one.")
         patients = {case.name: case.group for case in cases}
         found.problems += splits.leaks(found.split, patients, "its patient is that of", "Put both in one fold.")
+        found.problems[:0] = splits.unnamed_patients(found.split, cases)  # first, since a log shows only a few
 
     def _split_of_model(self) -> splits.Split | None:
         """The model's own split if this is its data; no split if it has seen none of these cases."""
@@ -198,7 +199,7 @@ class Data:
         found = self.inspection
         checks.raise_errors(found.problems)
         logger.info(
-            "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.layout, found.channels
+            "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.source, found.channels
         )
         if found.labels and found.labels.coding:
             logger.info(

@@ -70,9 +70,13 @@ class Labels:
             raise UserError(f"The labels have {len(values) - 1} classes. Use labels with 1 to {MOST_CLASSES}.")
         if all(len(members) == 1 for members in classes.values()):
             return cls(values, dict(sorted(classes.items(), key=lambda item: item[1])), ignore=ignore)
-        order = description.get("regions_class_order", [])
+        order = [int(value) for value in description.get("regions_class_order", [])]
         if len(order) != len(classes):
             raise UserError("The labels are regions. Add regions_class_order to dataset.json, with a value for each.")
+        if strays := [
+            name for name, value in zip(classes, order, strict=True) if value in {*values} - {*classes[name]}
+        ]:
+            raise UserError(f"regions_class_order paints {strays[0]} with a value outside it. Order it as `labels` is.")
         return cls([0, *sorted({*values, *order} - {0})], classes, [list(pair) for pair in enumerate(order)], ignore)
 
     @property

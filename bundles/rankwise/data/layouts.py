@@ -2,15 +2,26 @@
 
 import os
 import re
-from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from rankwise import schema
 from rankwise.data import brats
-from rankwise.data.listing import CHANNEL_NUMBER, Case, Listing, Problem, composed, image_files, tell_apart, visible
-from rankwise.data.lists import read_list, read_table
+from rankwise.data.listing import (
+    CHANNEL_NUMBER,
+    Case,
+    Listing,
+    Problem,
+    check_count,
+    composed,
+    image_files,
+    images_by_name,
+    tell_apart,
+    two_files,
+    visible,
+)
+from rankwise.data.lists import SECTIONS, WORKBOOKS, looks_like, read_list
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.files import read_json
@@ -39,13 +50,14 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
                 listing.description = {**_description(bases[0]), **listing.description}
         else:
             listing = _labelled(bases[0]) if labelled else _unlabelled(bases[0], for_inference)
+        if bases and bases[0].is_dir():
+            _note_unused(listing, bases[0], warn=labelled and datalist is None)
     except OSError as error:
-        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check dataset_dir.") from error
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check dataset_dir.") from error
     if not listing.cases and not listing.problems:
         expected = "a dataset.json, images/ and labels/, or BraTS case folders" if labelled else "images"
-        raise UserError(
-            f"Found no cases in {datalist or dataset_dir}. Put {expected} in dataset_dir, or pass --datalist."
-        )
+        remedy = "List some there" if listing.list_file else f"Put {expected} in dataset_dir, or pass --datalist"
+        raise UserError(f"Found no cases in {listing.list_file or dataset_dir}. {remedy}.")
     listing.cases.sort(key=lambda case: case.name)
     return listing
 
@@ -55,7 +67,8 @@ def _description(folder: Path) -> dict[str, Any]:
     path = folder / "dataset.json"
     content = read_json(path) if path.is_file() else {}
     description = {"training": content} if isinstance(content, list) else content
-    schema.validate({**description, "training": []} if isinstance(description, dict) else content, "datalist", path)
+    no_cases: dict[str, Any] = {key: [] for key in (*SECTIONS, "dataset")}
+    schema.validate(description | no_cases if isinstance(description, dict) else content, "datalist", path)
     return dict(description)
 
 
@@ -64,13 +77,22 @@ def _subfolder(root: Path, names: tuple[str, ...]) -> Path | None:
     return next((folders[name] for name in names if name in folders), None)
 
 
-def _is_list_of_cases(path: Path) -> bool:
-    with suppress(UserError):
-        if path.suffix.lower() == ".json":
-            content = read_json(path)
-            return isinstance(content, dict) and bool(content.get("training"))
-        return path.suffix.lower() in (".csv", ".tsv") and any("label" in row for row in read_table(path))
-    return False
+def _possible_lists(root: Path) -> list[Path]:
+    endings = (".json", ".csv", ".tsv", ".txt", *WORKBOOKS)
+    return [path for path in visible(root) if path.suffix.lower() in endings and not path.is_dir()]
+
+
+def _note_unused(listing: Listing, root: Path, warn: bool) -> None:
+    used = {os.path.realpath(path) for path in (listing.list_file, listing.split_file) if path}
+    for path in _possible_lists(root):
+        kind = looks_like(path)
+        is_prose = path.suffix.lower() == ".txt" or path.name == "dataset.json"
+        if os.path.realpath(path) not in used and (kind or not is_prose):
+            listing.unused.append(path.name)
+            if warn and kind:
+                message = f"{path} may {kind} the cases but is not used, so what it holds out may be trained on."
+                remedy = "To use it, pass it as --datalist (a table needs image, label and split) or as --split."
+                listing.problems.append(Problem("dataset", f"{message} {remedy}", is_error=False))
 
 
 def _labelled(root: Path) -> Listing:
@@ -78,12 +100,15 @@ def _labelled(root: Path) -> Listing:
     images, labels = _subfolder(root, IMAGE_FOLDERS), _subfolder(root, LABEL_FOLDERS)
     if description.get("training") or isinstance(description.get("dataset"), dict):
         listing = read_list(root / "dataset.json", [root], labelled=True)
-    elif "channel_names" not in description and (lists := list(filter(_is_list_of_cases, visible(root)))):
+    elif lists := [path for path in _possible_lists(root) if looks_like(path) == "list"]:
         if len(lists) > 1:
             raise UserError(
                 f"{root} holds several lists of cases: {[p.name for p in lists]}. Pick one with --datalist."
             )
-        listing = read_list(lists[0], [root], labelled=True)
+        try:
+            listing = read_list(lists[0], [root], labelled=True)
+        except UserError as error:
+            raise UserError(f"{error} If it is no list of cases, move it out of dataset_dir.") from error
     elif images and labels:
         listing = _paired(images, labels)
     elif images:
@@ -99,16 +124,16 @@ def _labelled(root: Path) -> Listing:
 
 def _cases_in(folder: Path, whole_names: set[str] | None = None) -> list[Case]:
     """One case a file, except that `x_0000`, `x_0001` and so on are the channels of `x`, as in nnU-Net."""
-    files = [(composed(stem(path)), str(path)) for path in image_files(folder)]
-    stems = {name for name, _ in files}
+    files = images_by_name(folder)
     cases: list[Case] = []
     numbered: dict[str, Case] = {}
-    for name, path in files:
+    for name, path in files.items():
         base = CHANNEL_NUMBER.sub("", name)
-        if base == name or name in (whole_names or ()) or (whole_names is None and f"{base}_0000" not in stems):
+        if base == name or name in (whole_names or ()) or (whole_names is None and f"{base}_0000" not in files):
             cases.append(Case(name, [path]))
         else:
             numbered.setdefault(base, Case(base, [])).image.append(path)
+    check_count(len(cases) + len(numbered), folder)
     return [*cases, *numbered.values()]
 
 
@@ -128,11 +153,14 @@ def split_numbered_cases(listing: Listing) -> None:
 
 
 def _paired(images: Path, labels: Path) -> Listing:
-    by_name = {composed(stem(path)): str(path) for path in image_files(labels)}
+    by_name = images_by_name(labels)
     by_core = {ROLE_IN_NAME.sub("", name): path for name, path in by_name.items()}
     listing = Listing(f"{images.name}/ and {labels.name}/", _cases_in(images, {*by_name, *by_core}))
+    used: dict[str, Case] = {}
     for case in listing.cases:
         case.label = by_name.get(case.name) or by_core.get(ROLE_IN_NAME.sub("", case.name))
+        if case.label and used.setdefault(case.label, case) is not case:
+            raise two_files(used[case.label].image[0], case.image[0])
         numbers = [int(found[1]) for path in case.image if (found := CHANNEL_NUMBER.search(stem(path)))]
         if case.label is None:
             message = f"{case.image[0]} has no label in {labels}. Add one of the same name, or move the image away."
@@ -140,7 +168,6 @@ def _paired(images: Path, labels: Path) -> Listing:
         elif len(numbers) > 1 and numbers != list(range(len(numbers))):
             message = f"its channels are numbered {numbers}. Number them from _0000 with no gap."
             listing.problems.append(Problem(case.name, message))
-    used = {case.label for case in listing.cases}
     for name, path in by_name.items():
         if path not in used:
             listing.problems.append(Problem(name, f"{path} has no image in {images}. Add it, or move the label away."))

@@ -10,7 +10,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from rankwise.errors import UserError
 from rankwise.filenames import SUFFIX, stem
+from rankwise.limits import MOST_CASES
 
 CHANNEL_NUMBER = re.compile(r"_(\d{4})$")
 
@@ -53,6 +55,14 @@ class Listing:
     description: dict[str, Any] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     split_file: Path | None = None
+    list_file: Path | None = None
+    unused: list[str] = field(default_factory=list)
+
+    @property
+    def source(self) -> str:
+        """Where the cases came from, and which files beside them might have listed others."""
+        names = ", ".join(self.unused[:10]) + (" and more" if self.unused[10:] else "")
+        return f"{self.layout} (not used: {names})" if names else self.layout
 
     @property
     def channels(self) -> list[str] | None:
@@ -75,6 +85,23 @@ def image_files(folder: Path) -> list[Path]:
     files = [path for path in visible(folder) if SUFFIX.search(path.name)]
     headers = {stem(path) for path in files if ".hdr" in path.name.lower()}
     return [path for path in files if not (re.search(r"\.img(\.gz)?$", path.name, re.I) and stem(path) in headers)]
+
+
+def images_by_name(folder: Path) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for path in map(str, image_files(folder)):
+        if (first := found.setdefault(composed(stem(path)), path)) != path:
+            raise two_files(first, path)
+    return found
+
+
+def two_files(first: object, second: object) -> UserError:
+    return UserError(f"{first} and {second} are the same case. Move one away.")
+
+
+def check_count(cases: int, source: object) -> None:
+    if cases > MOST_CASES:
+        raise UserError(f"{source} has {cases:,} cases; the limit is {MOST_CASES:,}. List fewer.")
 
 
 def composed(text: str) -> str:

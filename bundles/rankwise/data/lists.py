@@ -4,11 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from rankwise import schema
-from rankwise.data.listing import Case, Listing, Problem, composed, locate, name_from_files, tell_apart
+from rankwise.data.listing import Case, Listing, Problem, check_count, composed, locate, name_from_files, tell_apart
 from rankwise.errors import UserError
 from rankwise.filenames import SUFFIX, stem
 from rankwise.files import read_json, read_text
@@ -23,18 +24,50 @@ COLUMNS = {
 PARTS = {"train": "training", "training": "training", "val": "validation", "valid": "validation"}
 PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
 NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
+SECTIONS = ("training", "validation", "test", "testing")
+WORKBOOKS = (".xlsx", ".xls", ".ods")
+FILE_NAME = re.compile(r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd)\b", re.I)
+
+
+def looks_like(path: Path) -> str | None:
+    """`list` or `split`, by a file's words alone, so that a fault in its syntax or encoding cannot hide what it is."""
+    if path.suffix.lower() not in WORKBOOKS and path.is_file():
+        with open(path, "rb") as file:
+            text = file.read(2**20).replace(b"\0", b"").decode("ascii", "ignore").lower()
+        if not text.strip() and path.suffix.lower() != ".txt":  # as a failed export leaves it
+            return "split"
+        has_files = FILE_NAME.search(text)
+        if path.suffix.lower() == ".json":
+            keys = set(re.findall(r"\b(image|label)[\"']?\s*:", text))
+            if re.search(r"\btraining\W*\{\W*(image|label)\b", text) or (
+                has_files
+                and (re.search(r"\btraining\W?\s*:\s*\[\s*[^\s\]]", text) or keys == {"image", "label"})
+                and "_target_" not in text
+            ):
+                return "list"
+        elif has_files or path.suffix.lower() != ".txt":
+            lines = [line for line in text.splitlines() if line.strip(",;\t| ")][:50]
+            headers = [{*map(_column, re.split(r"[,;\t|]", line.replace('"', "")))} for line in lines]
+            headers = [header for header, line in zip(headers, lines, strict=True) if not FILE_NAME.search(line)]
+            if any(header >= {"image", "label"} or (has_files and "fold" in header) for header in headers):
+                return "list"
+            if any("fold" in header for header in headers):
+                return "split"
+    return "split" if re.search(r"(?<![a-z])(test|split|fold|datalist)", path.stem.lower()) else None
 
 
 def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bool = False) -> Listing:
     """`bases` are the folders that relative paths may start from."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+    if path.suffix.lower() in WORKBOOKS:
         raise UserError(f"The datalist {path} is a workbook. Save its sheet as CSV.")
     description: dict[str, Any] = {}
     if path.suffix.lower() == ".json":
         content = read_json(path)
         description = {"training": content} if isinstance(content, list) else content
+        parts = map(description.get, (*SECTIONS, "dataset")) if isinstance(description, dict) else ()
+        check_count(sum(len(part) for part in parts if isinstance(part, list | dict)), path)
         schema.validate(description, "datalist", path)
-        entries = _json_entries(description)
+        entries = _json_entries(description, path)
     else:
         entries = read_table(path)
     tests = [entry for entry in entries if _fold(entry.get("fold"), path) == "test"]
@@ -43,16 +76,25 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
     listing = listing_of(chosen, bases, labelled, path)
     if not (labelled or prefer_test):  # pre-training can use test images, which many downloads list but lack
         listing.cases = [case for case in listing.cases if case.fold != "test" or Path(case.image[0]).exists()]
-    listing.description = description
+    tested = {str(entry["image"]) for entry in tests}
+    if labelled and (both := [entry["image"] for entry in others if str(entry["image"]) in tested]):
+        message = f"{path} lists {both[0]} for testing, but also for training or validation. Keep it on one side."
+        listing.problems.append(Problem("dataset", message, is_error=False))
+    for key, part in description.items():
+        if key not in SECTIONS and isinstance(part, list) and any(isinstance(e, dict) and "image" in e for e in part):
+            message = f"the cases under {key!r} in {path} are not used. Name that key training, validation or test."
+            listing.problems.append(Problem("dataset", message, is_error=not entries))
+    listing.description, listing.list_file = description, path
     return listing
 
 
-def _json_entries(description: dict[str, Any]) -> list[dict[str, Any]]:
+def _json_entries(description: dict[str, Any], path: Path) -> list[dict[str, Any]]:
     entries = []
-    for section in ("training", "validation", "test", "testing"):
+    for section in SECTIONS:
         for listed in description.get(section, []):
             entry = {"image": listed} if isinstance(listed, str) else dict(listed)
-            if section != "training":
+            entry["fold"] = _weightiest([value for key, value in entry.items() if _column(key) == "fold"], path)
+            if section != "training" and entry["fold"] != "test":
                 entry["fold"] = section
             elif description.get("validation") and entry.get("fold") is None:
                 entry["fold"] = "training"
@@ -72,7 +114,7 @@ def listing_of(entries: Sequence[dict[str, Any]], bases: Sequence[Path], labelle
             image = _numbered_channels(Path(image[0])) or image
         label = locate(str(entry["label"]), bases) if labelled and entry.get("label") else None
         group = entry.get("group", entry.get("patient"))
-        group = None if group is None else composed(str(group).strip()) or None
+        group = None if group is None else _patient(str(group)) or None
         case = Case(name, image, label, _fold(entry.get("fold"), source), group)
         cases.append(case)
         if entry.get("name") is None:
@@ -83,6 +125,11 @@ def listing_of(entries: Sequence[dict[str, Any]], bases: Sequence[Path], labelle
             message = f"{source} gives it no label of its own. Add one, or take the case out of the list."
             problems.append(Problem(case.name, message))
     return Listing(f"the list {source}", cases, problems=problems)
+
+
+def _patient(text: str) -> str:
+    """Characters that cannot be seen must not make two patients of one."""
+    return " ".join("".join(c for c in composed(text) if c.isprintable() or c.isspace()).split())
 
 
 def _numbered_channels(path: Path) -> list[str]:
@@ -106,6 +153,13 @@ def _fold(value: Any, source: object) -> int | str | None:
     return PARTS[text]
 
 
+def _weightiest(values: Sequence[Any], source: object) -> int | str | None:
+    """With both a split and a fold, test outweighs a number, and a number outweighs train."""
+    folds = [_fold(value, source) for value in values if str(value).strip().lower() not in NOTHING]
+    return max(folds, key=lambda fold: (fold == "test", isinstance(fold, int)), default=None)
+
+
+@lru_cache(maxsize=1024)
 def _column(title: str) -> str | None:
     plain = re.sub(r"[\W_]", "", title.lower())
     if re.match(r"image[\W_]", title.strip().lower()) and plain not in ("imageid", "imagename"):
@@ -139,31 +193,34 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     if not headers:
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         if lines and all(SUFFIX.search(line) and len(re.findall(r"\.nii", line, re.I)) < 2 for line in lines):
+            check_count(len(lines), path)
             return [{"image": line} for line in lines]
         raise UserError(f"The datalist {path} has no column named image. Name its columns image, label and so on.")
     _, minus_index, rows = max(headers, key=lambda header: header[:2])
     (_, titles), *body = rows[-minus_index:]
+    check_count(len(body), path)
     columns = list(map(_column, titles))
     for index, column in enumerate(columns):  # image_t1 is a channel, but image_date and image_quality are not
         if column == "image" and columns.count("image") > 1 and not any(_is_path(row[index:][:1]) for _, row in body):
             columns[index] = None
+        elif column is None and "fold" not in columns:
+            parts = {PARTS.get(cell.lower()) for _, row in body for cell in row[index : index + 1]}
+            if parts >= {"training", "test"}:
+                raise UserError(f"The column {titles[index]!r} of {path} marks test rows. Name it split.")
     entries = []
     for line, row in body:
         if row == titles or (row[0].startswith("#") and not any(SUFFIX.search(cell) for cell in row)):
             continue
         if any(row[len(titles) :]):
             raise UserError(f"Line {line} of {path} has more cells than the header. Put quotes around such values.")
-        entry: dict[str, Any] = {"image": []}
+        cells: dict[str, list[str]] = {"image": []}
         for column, cell in zip(columns, row, strict=False):
-            if column == "image" and cell:
-                entry["image"].append(cell)
-            elif column == "fold" and "fold" in entry and cell.lower() not in NOTHING:
-                # With both a split and a fold column, test outweighs a number, and a number outweighs train.
-                folds = [_fold(text, path) for text in (entry["fold"], cell)]
-                entry["fold"] = max(folds, key=lambda fold: (fold == "test", isinstance(fold, int)))
-            elif column and cell and (column in ("name", "group") or cell.lower() not in NOTHING):
-                entry.setdefault(column, cell)
+            if column and cell and (column != "label" or cell.lower() not in NOTHING):
+                cells.setdefault(column, []).append(cell)
+        if len(labels := [*dict.fromkeys(filter(SUFFIX.search, cells.get("label", ())))]) > 1:
+            raise UserError(f"Line {line} of {path} has two labels, {labels[0]} and {labels[1]}. Keep one such column.")
+        entry: dict[str, Any] = {key: values if key == "image" else values[0] for key, values in cells.items()}
         if not entry["image"]:
             raise UserError(f"Line {line} of {path} names no image. Add one, or delete the line.")
-        entries.append(entry)
+        entries.append(entry | {"fold": _weightiest(cells.get("fold", ()), f"Line {line} of {path}")})
     return entries

@@ -1,6 +1,7 @@
 """Which cases train and which validate, in each fold. A split has the form of nnU-Net's `splits_final.json`."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,9 @@ Split = list[dict[str, list[str]]]
 SIDES = ("train", "val")
 FOLDS = 5
 NNUNET_SEED = 12345
+PATIENT_WORD = re.compile(r"(?<![a-z])(?:sub-|(?:patient|participant|subject|subj|sub|pat|pt)[-_ ]?(?=\d))", re.I)
+VISIT_WORD = re.compile(r"[-_. ](?:session|ses|frame|visit|timepoint|tp|baseline|follow-?up)(?![a-z])", re.I)
+DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d|\d\d[-_.]\d\d[-_.](?:19|20)\d\d"
 
 
 def assign_groups(cases: Sequence[Case], pattern: str | None) -> None:
@@ -102,6 +106,51 @@ def leaks(split: Split, keys: dict[str, str | None], what: str, remedy: str) -> 
                 message = f"{what} {twin}, which fold {number} trains on, so its score is too good. {remedy}"
                 found.setdefault(keys[name], Problem(name, message, is_error=False))
     return list(found.values())
+
+
+def _patterns_for(names: Sequence[str]) -> list[str]:
+    """Values for `group_pattern`, made of the words that these names use. The plainest come first."""
+
+    def words(expression: str | re.Pattern[str]) -> list[str]:
+        """With any number of the same length in place of each."""
+        found = {word.replace(".", r"\.") for name in names for word in re.findall(expression, name)}
+        return sorted({re.sub(r"\d+", lambda digits: rf"\d{{{len(digits[0])}}}", word) for word in found})
+
+    ids = "|".join(word + ("[^_]+" if word == "sub-" else r"\d+") for word in words(PATIENT_WORD))
+    visits = "|".join([*words(VISIT_WORD), *words(rf"[-_. ](?:{DATE})(?!\d)")])
+    days = "|".join(words(rf"^(?:{DATE})[-_. ](?=[A-Za-z])"))
+    return [
+        *([f"^({ids})", f"^(.*?(?:{ids})|.+)"] if ids else []),
+        *([f"^(.+?)(?:{visits}|$)"] if visits else []),
+        *([f"^(?:{days})?(.+)"] if days else []),
+    ]
+
+
+def unnamed_patients(split: Split, cases: Sequence[Case]) -> list[Problem]:
+    """A warning if nothing gives the patients, yet the names plainly show one on both sides of a fold."""
+    names, found = [case.name for case in cases], []
+    for pattern in _patterns_for(names) if split and any(case.group is None for case in cases) else ():
+        matches = [match for match in map(re.compile(pattern).search, names) if match]
+        keys: dict[str, str | None] = {match.string: match[1] for match in matches}
+        count = len(set(keys.values()))
+        # A few large groups are more often sites or years, unless each has a number, and a word or date after it.
+        after = f"[A-Za-z]|{DATE}" if count >= FOLDS else "[A-Za-z]"
+        plain = all(re.search(r"\d", match[1]) and re.search(after, match.string[match.end(1) :]) for match in matches)
+        if len(matches) == len(names) and count > 1 and (plain or count**2 >= len(names)):
+            found.append((count, pattern, keys))
+    if not found:
+        return []
+    _, pattern, keys = min(found, key=lambda candidate: candidate[0])
+    if not (leaked := leaks(split, keys, "", "")):
+        return []
+    example = [name for name in names if keys[name] == keys[leaked[0].case]]
+    message = (
+        f"names such as {example[0]} and {example[1]} seem to share a patient. That puts "
+        f"{counted(len(leaked), 'patient')} on both sides of a fold, so scores will be too good. "
+        f"{'Correct the given split, or drop it and pass' if split != nnunet_split(cases) else 'Pass'} "
+        f"--group_pattern {shlex.quote(pattern)}"
+    )
+    return [Problem("dataset", message, is_error=False)]
 
 
 def select(split: Split, fold: int) -> dict[str, list[str]]:

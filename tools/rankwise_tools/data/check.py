@@ -40,7 +40,7 @@ def _range(rows: Sequence[Sequence[float]]) -> str:
 def _summary(data: Data) -> Rows:
     found = data.checked
     records = found.records.values()
-    yield "layout", data.listing.layout
+    yield "layout", data.listing.source
     yield "cases", str(len(records))
     if not records:
         return

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rankwise import filenames, schema
+from rankwise import schema
 from rankwise.data import brats, images
 from rankwise.data.labels import Labels
 from rankwise.data.layouts import ROLE_IN_NAME
-from rankwise.data.listing import Listing, composed, image_files
+from rankwise.data.listing import Listing, images_by_name, two_files
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.report import scores
@@ -74,11 +74,7 @@ def _write(path: Path, rows: list[scores.Row]) -> None:
 def _masks_in(folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give two folders of masks.")
-    found: dict[str, str] = {}
-    for path in image_files(folder):
-        if (first := found.setdefault(composed(filenames.stem(path)), str(path))) != str(path):
-            raise UserError(f"{first} and {path} are the same case. Move one away.")
-    return found
+    return images_by_name(folder)
 
 
 def _pair(predicted: dict[str, str], true: dict[str, str]) -> list[Pair]:
@@ -92,7 +88,7 @@ def _pair(predicted: dict[str, str], true: dict[str, str]) -> list[Pair]:
         if len(matches) != 1:
             raise UserError(f"{path} has {'several labels' if matches else 'no label'}. Name it as its label is named.")
         if matches[0] in pairs:
-            raise UserError(f"{pairs[matches[0]].prediction} and {path} are the same case. Move one away.")
+            raise two_files(pairs[matches[0]].prediction, path)
         pairs[matches[0]] = Pair(name, path, matches[0])
     return list(pairs.values())
 
