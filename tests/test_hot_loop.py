@@ -222,7 +222,7 @@ class Card:
     def attach(self, trainer):
         from rankwise.train.engine import tuning
 
-        def compile(network):
+        def compile(network, dynamic):
             def compiled(image):
                 if trainer.state.rank == 1:
                     raise RuntimeError("Failed to find C compiler.")

@@ -51,7 +51,7 @@ class Gradient:
         def prepare(tuning: Tuning) -> Callable[[], None]:
             self._adopt(tuning)
             self.has_compiled |= tuning.compile
-            model: Any = torch.compile(self.network) if tuning.compile else self.network
+            model: Any = torch.compile(self.network, dynamic=False) if tuning.compile else self.network
 
             def one_pass() -> None:
                 try:
@@ -82,7 +82,7 @@ class Gradient:
             if self.has_compiled:
                 torch.compiler.reset()  # the trial's graph is in one piece, so no bucket could leave before its end
         if tuning.compile:
-            self.model = torch.compile(self.model)
+            self.model = torch.compile(self.model, dynamic=False)  # patches keep their size
         # DDP lays its buckets out anew after its first pass, which changes the order in which three or more ranks'
         # gradients are added. A resumed run must not round differently, so the first pass is only a rehearsal.
         self.needs_rehearsal = self.ranks > 2
