@@ -141,7 +141,7 @@ def test_without_output_dir_a_bundle_uses_its_own_models_and_eval(dataset, tmp_p
         files = harness.configs(task, bundle, overlay=harness.TINY_NETWORK)
         words = ["run", f"--config_file={files!r}", f"--dataset_dir={dataset}", *harness.as_flags(flags)]
         harness.start_ranks(harness.bundle_main, words).succeed()
-    assert harness.files_in(bundle / "models") == ["model.pt", "model_final.pt", "plan.json"]
+    assert sorted(path.name for path in bundle.glob("models/[!.]*")) == ["model.pt", "model_final.pt", "plan.json"]
     assert len(table(bundle / "eval")) == 2 * 2
     assert len(harness.losses(bundle / "eval")) == 10
     assert "not an empty folder" in harness.command("copy", "dynunet_ddp", bundle).error

@@ -54,7 +54,7 @@ def atomic(path: Path, *, private: bool = False, durable: bool = True) -> Iterat
 
 def remove_partial_files(folder: Path) -> None:
     """Clear what a killed writer left. Only for a folder that nobody else is writing."""
-    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+    for path in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
         path.unlink(missing_ok=True)
 
 
@@ -63,8 +63,13 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
+def json_bytes(value: Any, indent: int = 2) -> bytes:
+    return (json.dumps(value, indent=indent, ensure_ascii=False) + "\n").encode(errors="surrogateescape")
+
+
 def write_json(path: Path, value: Any, indent: int = 2) -> None:
-    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
+    with atomic(path) as file:
+        file.write(json_bytes(value, indent))
 
 
 def read_text(path: Path) -> str:

@@ -57,7 +57,10 @@ def main() -> None:
         fire.Fire({name: command}, [name, *(["--", "--help"] if wants_help else as_text(words))], "rankwise")
     except Exception as error:
         if (cause := user_error_in(error)) is None:
-            raise
-        sys.exit(f"rankwise: error: {cause}")
+            if not (isinstance(error, OSError) and error.filename):
+                raise
+            sys.exit(f"rankwise: error: Cannot use {error.filename}: {error.strerror}. Mend that, or choose another.")
+        # A worker's error arrives with the worker's traceback in its text.
+        sys.exit(f"rankwise: error: {str(cause).rpartition('UserError: ')[2].strip()}")
     except KeyboardInterrupt:
         sys.exit(130)

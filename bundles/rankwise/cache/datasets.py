@@ -11,6 +11,7 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,7 @@ class SharedCacheDataset(Dataset):
         steps, self._wishes = self.transform.transforms, (cache_dir, enabled)
         self.cached_steps = next((index for index, step in enumerate(steps) if is_random(step)), len(steps))
         self.store = Store(cache_dir)
-        self.enabled = enabled and self.cached_steps > 0
+        self.enabled = self._by_content = enabled and self.cached_steps > 0
         self.keys: dict[int, tuple[str, list[str]]] = {}
         self.stored_bytes = 0
         self.run_token: str | None = None
@@ -113,11 +114,26 @@ class SharedCacheDataset(Dataset):
 
     def _key(self, index: int) -> tuple[str, list[str]]:
         if index not in self.keys:
-            self.keys[index] = fingerprint.of_item(self.data[index], self.recipe, self.store)
+            self.keys[index] = fingerprint.of_item(self.data[index], self.recipe, self.store, self._by_content)
         return self.keys[index]
 
+    def _note_files(self, indices: Sequence[int]) -> None:
+        """From here on, this process and its workers get these items as they are now, or an error."""
+        for index in indices:
+            with suppress(OSError, fingerprint.NoFingerprint):  # reading the item will say so
+                self._key(index)
+
+    def confirm(self, index: int) -> None:
+        """For after reading an item's files: stop unless they are still those that the job began with."""
+        if index in self.keys:
+            key, paths = self.keys[index]
+            if fingerprint.of_item(self.data[index], self.recipe, self.store, self._by_content)[0] != key:
+                raise UserError(f"{' or '.join(paths)} changed while the job was running. Start it again.")
+
     def _preprocess(self, index: int) -> Any:
-        return self.transform(copy.deepcopy(self.data[index]), end=self.cached_steps)
+        item = self.transform(copy.deepcopy(self.data[index]), end=self.cached_steps)
+        self.confirm(index)
+        return item
 
     def _ensure(self, index: int) -> bool:
         """See that the store has the item. Return whether it had to be preprocessed."""
@@ -127,10 +143,7 @@ class SharedCacheDataset(Dataset):
         with self.store.building(key):
             if self.store.is_sound(key):
                 return False
-            item = self._preprocess(index)
-            if fingerprint.of_item(self.data[index], self.recipe, self.store)[0] != key:
-                raise UserError(f"{paths} changed while the job was running. Start it again.")
-            self.store.write(key, *codec.encode(item, paths))
+            self.store.write(key, *codec.encode(self._preprocess(index), paths))
         return True
 
     def mapped(self, index: int, whole: bool = False) -> Any:
@@ -168,8 +181,9 @@ class SharedCacheDataset(Dataset):
 
         `indices` are the items that this rank will read. `peak_bytes` is what preprocessing one may take.
         """
+        wanted = range(len(self.data)) if indices is None else indices
         if not self.enabled:
-            return
+            return self._note_files(wanted)
         if self.run_token:
             self._use_run_folder(world.gather(self.run_token)[0])
         world.together(self.store.announce)
@@ -181,8 +195,8 @@ class SharedCacheDataset(Dataset):
                 return None  # `mapped` will say so
             return built, self._key(index)[0], self.store.verified.get(self._key(index)[0], (0, 0, 0))
 
-        wanted = range(len(self.data)) if indices is None else indices
         results = spread(title, work, wanted, self.store.mark(), peak_bytes)
+        self._note_files(wanted)
         results = {index: result for index, result in results.items() if result}
         for _, key, identity in results.values():
             self.store.verified.setdefault(key, tuple(identity))

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankwise.data import brats, checks, layouts, splits
+from rankwise.data import brats, checks, layouts, masks, splits
 from rankwise.data.labels import Labels
 from rankwise.data.listing import Case, Listing, Problem, check_count
 from rankwise.data.lists import listing_of
@@ -105,7 +105,8 @@ class Data:
             entries = [{**entry, "fold": fold} for part, fold in parts for entry in part or ()]
             listing = listing_of(entries, [Path(options.dataset_dir or ".")], self.labelled, "of the host application")
         else:
-            listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
+            with masks.hidden_in(Path(options.output_dir) if self.for_inference and options.output_dir else None):
+                listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
         check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}

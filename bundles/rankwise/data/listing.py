@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from rankwise.data import masks
 from rankwise.errors import UserError
 from rankwise.filenames import SUFFIX, stem
 from rankwise.limits import MOST_CASES
@@ -82,7 +83,7 @@ def visible(folder: Path) -> list[Path]:
 
 def image_files(folder: Path) -> list[Path]:
     """One path for each image: a .hdr/.img pair is listed by its header."""
-    files = [path for path in visible(folder) if SUFFIX.search(path.name)]
+    files = [path for path in visible(folder) if SUFFIX.search(path.name) and not masks.is_hidden(path)]
     headers = {stem(path) for path in files if ".hdr" in path.name.lower()}
     return [path for path in files if not (re.search(r"\.img(\.gz)?$", path.name, re.I) and stem(path) in headers)]
 

@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import read_json, write_json
+from rankwise.files import read_json
 from rankwise.report.metrics import Record, read_records, scalars
 
 logger = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ class MlflowLog:
             experiment = known.experiment_id if known else client.create_experiment(self.experiment)
             run = client.create_run(experiment, run_name=self.name)
             self.run_id = run.info.run_id
-            write_json(self.output_dir / "mlflow.json", {"run_id": self.run_id})
+            owned.write_json(self.output_dir / "mlflow.json", {"run_id": self.run_id})
         if not run.data.params:
             params = [Param(key, str(value)[:500]) for key, value in self.params.items()]
             client.log_batch(self.run_id, params=params, synchronous=True)

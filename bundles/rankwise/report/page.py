@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwise.files import atomic
+from rankwise import owned
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
@@ -85,6 +85,10 @@ def write(path: Path, title: str, *content: Html) -> None:
         f'<meta name="viewport" content="width=device-width, initial-scale=1">{tag("title", title)}'
     )
     body = tag("body", tag("h1", title), *content)
-    with atomic(path, durable=False) as file:
-        text = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}</style></head>{body}</html>\n'
-        file.write(text.encode(errors="replace"))
+    text = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}</style></head>{body}</html>\n'
+    owned.write(path, text.encode(errors="replace"), durable=False)
+
+
+def is_page(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return POLICY.encode() in file.read(1024)

@@ -1,18 +1,15 @@
 """Label maps as NIfTI files that remember what they were predicted from."""
 
 import gzip
-import zlib
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 
+from rankwise import owned
 from rankwise.data.headers import Header, to_nifti
 from rankwise.data.images import read_volume
+from rankwise.data.masks import SIGNATURE, stamp_of
 from rankwise.errors import UserError
-from rankwise.files import atomic
-
-SIGNATURE = "rankwise "
 
 
 def write_prediction(
@@ -21,22 +18,16 @@ def write_prediction(
     """`origin` is a short digest of the model, options and input."""
     image = to_nifti(labels, affine, header)
     image.header["descrip"] = SIGNATURE + origin
-    with atomic(path) as file:
-        file.write(gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
+    owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0))
 
 
 def origin_of(path: Path) -> str | None:
-    """The `origin` of a prediction; "" for a file that is absent or damaged; None for someone else's image."""
-    try:
-        note = nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
-    except PermissionError:
-        return None
-    except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError):
-        return ""
-    if not note.startswith(SIGNATURE.strip()):
+    """The `origin` of a prediction; "" for one that is absent or damaged; None for someone else's file."""
+    stamp = stamp_of(path)
+    if stamp is None and path.exists() and not owned.receipt(path):
         return None
     try:
         read_volume(path)
     except UserError:
         return ""
-    return str(note.removeprefix(SIGNATURE))
+    return stamp

@@ -7,7 +7,7 @@ from typing import Any
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.report.metrics import Record, read_records
-from rankwise.report.scores import Row, read_table
+from rankwise.report.scores import Row, is_table, read_table
 
 VALIDATION_FILE = "validation.json"
 # The first steps pay for compiling, autotuning and filling the loader's queue.
@@ -41,7 +41,7 @@ class Run:
     def rows(self) -> list[Row]:
         """The cases of the last validation, or of an evaluation."""
         table = self.folder / "cases.csv"
-        return self.validation.get("rows") or (read_table(table) if table.is_file() else [])
+        return self.validation.get("rows") or (read_table(table) if table.is_file() and is_table(table) else [])
 
     @property
     def last_start(self) -> dict[str, Any]:

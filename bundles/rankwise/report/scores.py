@@ -1,5 +1,6 @@
 """Scores of one prediction against its label, and the table of them."""
 
+import codecs
 import csv
 import io
 import math
@@ -13,8 +14,9 @@ import torch
 from monai.metrics.utils import get_edge_surface_distance
 from scipy import ndimage
 
+from rankwise import owned
 from rankwise.data.labels import IGNORED, Labels
-from rankwise.files import read_text, write_text
+from rankwise.files import read_text
 from rankwise.train.engine.metrics import RECORD_FIELDS
 from rankwise.wording import counted
 
@@ -138,7 +140,16 @@ def table_text(rows: Sequence[Row], columns: Sequence[str] = COLUMNS) -> str:
 
 
 def write_table(path: Path, rows: Sequence[Row], columns: Sequence[str] = COLUMNS) -> None:
-    write_text(path, table_text(rows, columns))
+    owned.write(path, table_text(rows, columns).encode(errors="surrogateescape"))
+
+
+def is_table(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.readline(1024).removeprefix(codecs.BOM_UTF8).strip() == ",".join(COLUMNS).encode()
+
+
+def refuse_foreign_table(path: Path, option: str = "output_dir") -> None:
+    owned.refuse_foreign(path, "table of scores", is_table, option)
 
 
 def read_table(path: Path) -> list[Row]:

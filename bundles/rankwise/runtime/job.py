@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from rankwise import owned
 from rankwise.errors import Stopped, UserError, user_error_in
-from rankwise.files import read_json, remove_partial_files, write_json
+from rankwise.files import json_bytes, read_json, remove_partial_files
 from rankwise.runtime import failure, logs, process, resources, startup, world
 from rankwise.runtime.clock import Clock
 from rankwise.runtime.lease import Lease
@@ -22,6 +23,10 @@ from rankwise.runtime.watchdog import Watchdog
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
+
+RUN_FILES: tuple[str, ...] = ("run.json", "split.json", "metrics.jsonl", "diagnosis.json", "validation.json")
+RUN_FILES += ("report.html", "mlflow.json")
+MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
 
 
 class Job:
@@ -140,19 +145,31 @@ class Job:
         self._lease = Lease(self.output_dir, lambda: failure.die(lost, first=True))
         try:
             self._lease.acquire()
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        except OSError as error:
             raise UserError(
                 f"Cannot write to output_dir {self.output_dir}: {error.strerror}. Choose another."
             ) from None
         remove_partial_files(self.output_dir)
+        remove_partial_files(self.output_dir / owned.RECEIPTS)
         logs.to_file(self.output_dir / f"{self.task}.log", cleanup)
-        previous = {}
-        with suppress(UserError):
-            previous = read_json(status_path)
+        previous = self._previous_status(status_path)
         # A training run's status stands until training really goes on, whatever else is tried in its folder.
         if previous.get("task") != "train" or (self.task == "train" and previous.get("state") != "finished"):
             self.step = previous.get("step", 0)
             self.report_running()
+
+    def _previous_status(self, path: Path) -> dict[str, Any]:
+        try:
+            status = read_json(path)
+        except UserError:
+            return {}
+        if not (isinstance(status, dict) and status.keys() == {"state", "step", "reason", "task"}):
+            return {}
+        if not owned.receipt(path):
+            run = [*map(self.output_dir.joinpath, RUN_FILES), *map(self.models_dir.joinpath, MODEL_FILES)]
+            owned.inherit([*(run if status["task"] == "train" else ()), path])
+            logger.info("The files here have no receipts, so any that is replaced is kept in %s/.", owned.RECEIPTS)
+        return status
 
     def report_running(self) -> None:
         self._reports_status = world.current().is_leader
@@ -161,7 +178,12 @@ class Job:
     def _write_status(self, state: str, reason: str | None) -> None:
         if self._reports_status:
             status = {"state": state, "step": self.step, "reason": reason, "task": self.task}
-            write_json(self.output_dir / "status.json", status)
+            try:
+                owned.write_json(self.output_dir / "status.json", status)
+            except OSError:
+                if reason is None:
+                    raise
+                owned.write_in_place(self.output_dir / "status.json", json_bytes({**status, "reason": reason[:500]}))
 
     def _at_step(self) -> str:
         return f" after step {self.step}" if self.task == "train" else ""
@@ -181,6 +203,7 @@ class Job:
             if self._reports_status:
                 with open(self.output_dir / f"{self.task}.log", "a", errors="backslashreplace") as log:
                     print(time.strftime("%Y-%m-%d %H:%M:%S"), "ERROR", message, file=log)
+        with suppress(OSError):
             self._write_status("failed", message)
 
     def _fail_now(self, message: str, first: bool) -> None:

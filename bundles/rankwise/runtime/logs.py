@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -22,6 +22,18 @@ class _Console(logging.Handler):
             pass  # the terminal went with the launcher; the file still gets the line
 
 
+class _File(logging.FileHandler):
+    """On a full disk, the job's own error says so once, in place of a traceback for each line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 def to_console(cleanup: ExitStack) -> None:
     """Print rank 0's messages, unless a logging file or a host application has made other arrangements."""
     cleanup.callback(logger.setLevel, logger.level)
@@ -35,7 +47,7 @@ def to_console(cleanup: ExitStack) -> None:
 
 
 def to_file(path: Path, cleanup: ExitStack) -> None:
-    _add(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace", delay=True), cleanup)
+    _add(_File(path, encoding="utf-8", errors="backslashreplace", delay=True), cleanup)
 
 
 def _add(handler: logging.Handler, cleanup: ExitStack) -> None:

@@ -124,4 +124,6 @@ def rewrite(error: BaseException, chain: list[BaseException]) -> str | None:
             return "\n".join(dict.fromkeys([lines[0], *announced, telling[0], remedy]))
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"{lines[0]}\n{NO_SPACE}"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS) and error.filename:
+        return f"Cannot use {error.filename}: {error.strerror}. Correct its permissions, or choose another place."
     return None

@@ -72,21 +72,24 @@ class Store:
     def path(self, key: str, suffix: str = ENTRY_SUFFIX) -> Path:
         return self.folder / f"{key[:2]}/{key}{suffix}"
 
-    def _make(self, folder: Path) -> None:
+    @contextmanager
+    def _writing(self, folder: Path) -> Iterator[None]:
         try:
             for level in (self.cache_dir, self.folder, folder):
                 level.mkdir(mode=0o700, parents=True, exist_ok=True)
+            yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise  # has a remedy of its own
-            raise UserError(f"Cannot write to the cache {self.cache_dir}: {error.strerror}. Set cache_dir.") from None
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "Free some with `rankwise cache prune --max_gb N`, or set" if is_full else "Set"
+            cause = "No space left to write" if is_full else error.strerror
+            raise UserError(f"Cannot write to the cache {self.cache_dir}: {cause}. {remedy} cache_dir.") from None
 
     def announce(self) -> None:
         """Leave a mark by which the ranks that see this folder can recognise each other."""
-        self._make(self.folder)
-        if not (self.folder / "id").exists():
-            write_text(self.folder / "id", uuid.uuid4().hex)
-            (self.folder / "id").chmod(0o600)
+        with self._writing(self.folder):
+            if not (self.folder / "id").exists():
+                write_text(self.folder / "id", uuid.uuid4().hex)
+                (self.folder / "id").chmod(0o600)
 
     def mark(self) -> str:
         with suppress(OSError):
@@ -101,8 +104,8 @@ class Store:
         checksum = 0
         for part in parts:
             checksum = zlib.crc32(part, checksum)
-        self._make(self.path(key).parent)
-        with atomic(self.path(key), private=True, durable=False) as file:  # the checksum tells what a crash has cut
+        # Not durable, since the checksum tells what a crash has cut.
+        with self._writing(self.path(key).parent), atomic(self.path(key), private=True, durable=False) as file:
             file.writelines([PREFIX.pack(MAGIC, len(header), checksum), *parts])
         with suppress(OSError):
             self.verified[key] = _identity(self.path(key).stat())
@@ -159,8 +162,8 @@ class Store:
     def building(self, key: str) -> Iterator[None]:
         """Wait a while for another process that is building this entry. Without locks, both build the same bytes."""
         path = self.path(key, ".lock")
-        self._make(path.parent)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        with self._writing(path.parent):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
             with suppress(OSError):
@@ -184,8 +187,8 @@ class Store:
 
     def write_note(self, key: str, value: Any) -> None:
         text = json.dumps(value).encode()
-        self._make(self.path(key).parent)
-        with suppress(OSError), atomic(self.path(key, NOTE_SUFFIX), private=True, durable=False) as file:
+        path = self.path(key, NOTE_SUFFIX)
+        with self._writing(path.parent), suppress(OSError), atomic(path, private=True, durable=False) as file:
             file.write(b"%d %s" % (zlib.crc32(text), text))
 
 

@@ -66,8 +66,11 @@ def of_file(path: Path, store: Store | None) -> str:
     return content
 
 
-def of_item(item: Any, transforms: str, store: Store | None) -> tuple[str, list[str]]:
-    """An item's key, in which files count by name and content but not by place, and the paths of those files."""
+def of_item(item: Any, transforms: str, store: Store | None, read: bool = True) -> tuple[str, list[str]]:
+    """An item's key, in which files count by name and content but not by place, and the paths of those files.
+
+    Unless they are `read`, files count by size and time of change, which serves only to notice one during a run.
+    """
     paths: list[str] = []
 
     def walk(value: Any) -> Any:
@@ -77,10 +80,18 @@ def of_item(item: Any, transforms: str, store: Store | None) -> tuple[str, list[
             return [walk(inner) for inner in value]
         if isinstance(value, str | os.PathLike) and _names_a_file(path := os.path.expanduser(value)):
             paths.append(os.fspath(value))
-            return [Path(path).name, [of_file(part, store) for part in companions(Path(path))]]
+            return [
+                Path(path).name,
+                [of_file(part, store) if read else _status(part) for part in companions(Path(path))],
+            ]
         return _description(value)
 
     return digest(transforms, walk(item)), paths
+
+
+def _status(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _names_a_file(text: str) -> bool:

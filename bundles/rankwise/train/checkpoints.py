@@ -58,17 +58,21 @@ def loadable(state: Any, owner: str) -> Any:
         ) from error
 
 
-def save_tensors(value: Any, path: Path) -> None:
+def serialise(value: Any) -> memoryview:
     """Through memory, because torch's own writer hides a full disk behind a RuntimeError."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+def save_tensors(value: Any, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     with atomic(path) as file:
-        file.write(buffer.getbuffer())
+        file.write(serialise(value))
 
 
 def newest_first(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step_*.pt"), reverse=True)
+    return sorted(folder.glob(f"step_{'[0-9]' * 9}.pt"), reverse=True)  # not a copy that a user has renamed
 
 
 def save(folder: Path, state: dict[str, Any]) -> None:

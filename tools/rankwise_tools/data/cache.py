@@ -1,7 +1,7 @@
 """`rankwise cache`: look at the cache, fill it ahead of a job, or prune it."""
 
 import os
-import shutil
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +19,7 @@ DAY_SECONDS = 86_400
 LEFTOVER_SECONDS = 3600
 DEAD_RUN_SECONDS = DAY_SECONDS
 STALE_NOTE_DAYS = 30
+OWN_NAME = re.compile(rf"\.?[0-9a-f]+(\{ENTRY_SUFFIX}|\{NOTE_SUFFIX}|\{PARTIAL_SUFFIX}|\.lock)")
 AGES = {"today": 1, "this week": 7, "this month": 30, "earlier": float("inf")}
 
 
@@ -33,7 +34,7 @@ def _files(folder: Path) -> Iterator[File]:
     """Only what the store itself writes, so that nothing else in a shared folder is ever deleted."""
     now = time.time()
     for path in folder.glob("[0-9a-f][0-9a-f]/*"):
-        if path.suffix in (ENTRY_SUFFIX, NOTE_SUFFIX, PARTIAL_SUFFIX, ".lock"):
+        if OWN_NAME.fullmatch(path.name):
             with suppress(FileNotFoundError):  # a job or another prune is at work
                 status = path.lstat()
                 yield File(path, status.st_size, now - max(status.st_atime, status.st_mtime))
@@ -87,7 +88,11 @@ def _prune(store: Store, older_than_days: float, max_gb: float) -> None:
         with suppress(FileNotFoundError):
             inside = list(_files(folder))
             if min([time.time() - folder.stat().st_mtime, *(file.idle_seconds for file in inside)]) > DEAD_RUN_SECONDS:
-                shutil.rmtree(folder, ignore_errors=True)
+                for path in [folder / "id", *(file.path for file in inside)]:
+                    path.unlink(missing_ok=True)
+                for emptied in [*folder.glob("[0-9a-f][0-9a-f]"), folder]:
+                    with suppress(OSError):  # it holds something that is not the store's
+                        emptied.rmdir()
                 doomed += inside
     print(f"Cache: {store.cache_dir}\nFiles removed: {_total(doomed)}\nCases kept: {_total(kept)}")
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from monai.bundle import ConfigParser
 
+from rankwise import owned
 from rankwise.data import checks
 from rankwise.data.data import Data
 from rankwise.data.listing import Problem
@@ -153,7 +154,7 @@ def check(
     if errors or plan is None:
         sys.exit(1)
     if output:
-        plan.save(Path(output))
+        owned.write(Path(output), plan.text().encode(errors="surrogateescape"))
         print(f"The plan is in {output}.")
 
 

@@ -4,13 +4,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import write_json
 from rankwise.plan.plan import Plan
 from rankwise.report import scores
+from rankwise.report.page import number
 from rankwise.wording import counted
 from rankwise_tools.results import postprocessing, tables
-from rankwise_tools.results.comparison import compare
+from rankwise_tools.results.comparison import compare, on_shared_cases
 from rankwise_tools.results.masks import Pair, score_pairs
 from rankwise_tools.running.studies import SCORES, Study
 
@@ -30,14 +31,26 @@ def collect(root: Path, studies: list[Study]) -> None:
     if not summaries:
         print(tables.as_text(head, rows))
     elif "" not in summaries:
-        ranked = sorted(summaries.items(), key=lambda item: -(item[1]["mean_dice"] or 0))
-        rows = [[name, s["cases"], tables.plus_minus(s["mean_dice_over_folds"])] for name, s in ranked]
-        print("\n" + tables.as_text(["experiment", "cases", "mean Dice over folds"], rows))
+        _rank(root, summaries)
     print(f"\nThe report is {root / 'report.html'}.")
+
+
+def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
+    shared, note = on_shared_cases({name: scores.read_table(root / name / "cases.csv") for name in summaries})
+    if shared:
+        ranked = sorted(shared.items(), key=lambda item: -(item[1]["mean_dice"] or 0))
+        rows = [[name, s["cases"], number(s["mean_dice"])] for name, s in ranked]
+    else:
+        ranked = sorted(summaries.items(), key=lambda item: 0 if note else -(item[1]["mean_dice"] or 0))
+        rows = [[name, s["cases"], tables.plus_minus(s["mean_dice_over_folds"])] for name, s in ranked]
+    print("\n" + tables.as_text(["experiment", "cases", "mean Dice" if shared else "mean Dice over folds"], rows))
+    if note:
+        print(note)
 
 
 def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     folder = root / study.name
+    scores.refuse_foreign_table(folder / "cases.csv")
     by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
     counts = Counter(name for fold in folds for name in study.held_out[fold])
     if repeated := [name for name, count in counts.items() if count > 1]:
@@ -56,7 +69,7 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     print(f"{tables.plus_minus(summary['mean_dice_over_folds'])}. Each case is in {folder / 'cases.csv'}.", flush=True)
     summary |= _postprocess(root, study, folds)
     summary["command"] = study.ensemble_command(root, folds, summary["largest_component"])
-    write_json(folder / "summary.json", summary)
+    owned.write_json(folder / "summary.json", summary)
     print(f"To predict with the ensemble:\n    {summary['command']}")
     return summary
 
@@ -79,7 +92,7 @@ def _postprocess(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     ]
     chosen, path = postprocessing.choose(pairs, labels), root / study.name / "cases_postprocessed.csv"
     if not chosen:
-        path.unlink(missing_ok=True)
+        owned.remove(path)
         print("Keeping only the largest component does not help.")
         return {"largest_component": [], "postprocessed": None}
     rows = score_pairs(

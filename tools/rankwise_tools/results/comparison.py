@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rankwise.report import charts, page, scores
 from rankwise.report.page import number, tag
@@ -20,8 +21,20 @@ HOW_TO_READ = (
 UNLIKE = "These runs differ in network or patch size, so their samples are not the same amount of work."
 
 
-def _row(name: str, run: Run, base: Run) -> list[str]:
-    speed, ranks, last = run.samples_per_second, run.last_start.get("ranks"), (run.validations or [{}])[-1]
+def on_shared_cases(rows: dict[str, list[scores.Row]]) -> tuple[dict[str, dict[str, Any]], str]:
+    """If runs were scored on different cases: each one's summary on those that all share, and a sentence about it."""
+    cases = {name: {row["case"] for row in own} for name, own in rows.items() if own}
+    if len({*map(frozenset, cases.values())}) < 2:
+        return {}, ""
+    note = "These runs were validated on different cases"
+    if not (shared := set.intersection(*cases.values())):
+        return {}, f"{note}, and none is common to all, so their scores cannot be compared."
+    summaries = {name: scores.summarise([row for row in rows[name] if row["case"] in shared]) for name in cases}
+    return summaries, f"{note}. The table's Dice is over the {counted(len(shared), 'case')} that they share."
+
+
+def _row(name: str, run: Run, base: Run, last: dict[str, Any]) -> list[str]:
+    speed, ranks = run.samples_per_second, run.last_start.get("ranks")
     speed_up = speed / base.samples_per_second if speed and base.samples_per_second else None
     efficiency = speed_up * base.last_start.get("ranks", 1) / ranks if speed_up and ranks else None
     return [
@@ -43,9 +56,15 @@ def compare(folders: Sequence[Path], output: Path, root: Path | None = None) -> 
     common = root or Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = {str(folder.relative_to(common)): Run(folder) for folder in folders}
     base = min(runs, key=lambda name: (not runs[name].steps, runs[name].last_start.get("ranks", 0)))
-    rows = [_row(name, run, runs[base]) for name, run in runs.items()]
+    shared, caution = on_shared_cases({name: run.rows for name, run in runs.items()})
+    last = shared or {name: run.validations[-1] for name, run in runs.items() if run.validations}
+    rows = [_row(name, run, runs[base], last.get(name, {})) for name, run in runs.items()]
     recipes = [[run.plan.get("network"), run.plan.get("patch_size")] for run in runs.values() if run.plan]
     notes = [HOW_TO_READ.format(base=base), *([UNLIKE] if any(recipe != recipes[0] for recipe in recipes) else [])]
+    if caution:
+        notes.insert(0, caution)
+        if not root:  # that folds differ is no news
+            print(caution)
 
     def chart(title: str, kind: str, key: str) -> page.Html:
         named = enumerate(runs.items())

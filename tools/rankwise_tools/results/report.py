@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
+from rankwise.report import page
 from rankwise.report.report import write_report
 from rankwise_tools.results import tables
 from rankwise_tools.results.comparison import compare
@@ -24,6 +26,7 @@ def report(*runs: str, output: Any = None) -> None:
     folders = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
     path = Path(output or (given[0] / "report.html" if len(given) == 1 else "comparison.html")).expanduser()
     try:
+        owned.refuse_foreign(path, "report", page.is_page, "--output")
         path.parent.mkdir(parents=True, exist_ok=True)
         if len(given) == 1 and folders == given:
             write_report(given[0], path)

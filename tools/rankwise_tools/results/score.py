@@ -42,6 +42,8 @@ def score(
         raise UserError(f"--label_coding cannot be {label_coding!r}. Set it to {' or '.join(brats.CODINGS)}.")
     if output is True or (output and Path(output).is_dir()):
         raise UserError("--output names a file, such as cases.csv.")
+    if output:
+        scores.refuse_foreign_table(Path(output).expanduser(), "--output")
     folder = Path(labels).expanduser().absolute()
     predicted, true = _masks_in(Path(predictions).expanduser()), _masks_in(folder)
     listing = brats.find_case_folders(folder, labelled=True) if not true else Listing("masks", [])

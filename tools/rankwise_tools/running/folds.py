@@ -6,12 +6,12 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import write_text
 from rankwise.runtime.lease import Lease
 from rankwise.runtime.pulse import EXIT_STOPPED
 from rankwise.wording import counted
@@ -84,10 +84,18 @@ def folds(
     places = _places(work, at_once, ranks)
     if dry_run:
         return _print_schedule(root, work, places)
+    _check_places(root, planned)
     with _holding(root):
-        studies.save(root, planned)
+        # A study's earlier options stand until its jobs have accepted the new ones.
+        known: dict[str, Study] = {}
+        with suppress(UserError):  # there are none
+            known = {study.name: study for study in studies.load(root)}
+        known |= {study.name: study for study in planned if study.name not in known}
+        studies.save(root, list(known.values()))
         jobs = _run(root, work, places, deadline)
         complete = [s for s in planned if all(jobs[s.job_name(fold)].state == "finished" for fold in s.folds)]
+        known |= {study.name: study for study in complete}
+        studies.save(root, planned if complete == planned else list(known.values()))
         if complete and not any(job.state in ("stopped", "waiting") for job in jobs.values()):
             _collect(root, complete)
         _exit_unless_finished(jobs)
@@ -122,6 +130,14 @@ def _with_moved_data(planned: list[Study], overrides: dict[str, Any]) -> list[St
             study.overrides |= moved
             study.find_folds(check_data=False)
     return planned
+
+
+def _check_places(root: Path, planned: list[Study]) -> None:
+    from rankwise.report.scores import refuse_foreign_table  # it imports MONAI
+
+    for study in planned:
+        if study.can_score:
+            refuse_foreign_table(root / study.name / "cases.csv")
 
 
 def _work(planned: list[Study]) -> Work:
@@ -205,6 +221,6 @@ def _write_job_array(root: Path, planned: list[Study], ranks: int, at_once: int 
         return
     with _holding(root):
         studies.save(root, planned)
-        write_text(path, text)
+        owned.write(path, text.encode(errors="surrogateescape"))
     print(f"Submit the jobs:\n    {shlex.join(['sbatch', str(path)])}\nWhen all have finished:")
     print(f"    {shlex.join(['rankwise', 'folds', bundle, '--collect', '--output_dir', str(root)])}")

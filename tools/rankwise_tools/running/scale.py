@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import write_json
 from rankwise.report.metrics import read_records
 from rankwise.report.run import WARM_UP_STEPS, Run, samples_per_second
 from rankwise.wording import counted
@@ -165,7 +165,7 @@ def scale(
     sentences = advice(results, runs)
     print("", table(results), "", *sentences, sep="\n")
     if path:
-        write_json(path, {"results": [asdict(result) for result in results], "advice": sentences})
+        owned.write_json(path, {"results": [asdict(result) for result in results], "advice": sentences})
 
 
 def _output_file(folder: Path) -> Path:

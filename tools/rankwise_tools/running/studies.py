@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import read_json, sha256, write_json
+from rankwise.files import read_json, sha256
 from rankwise_tools import catalogue
 from rankwise_tools.running.launch import bundle_command
 
@@ -64,12 +65,12 @@ class Study:
         run = root / self.job_name(fold)
         yield self.train_command(root, fold, ranks)
         if self.can_score and not self.is_complete(root, fold):
-            (run / SCORES / "source.json").unlink(missing_ok=True)
+            owned.remove(run / SCORES / "source.json")
             flags = {name: value for name, value in self.overrides.items() if name != "plan"}  # the run has its own
             flags |= {"fold": fold, "output_dir": run / SCORES, "checkpoint": [str(run / WEIGHTS)]}
             flags |= {"save_predictions": True, **({"tta": True} if self.tta else {})}
             yield bundle_command(self.configs("evaluate", ranks), flags)
-            write_json(run / SCORES / "source.json", self._source(run))
+            owned.write_json(run / SCORES / "source.json", self._source(run))
 
     def train_command(self, root: Path, fold: int, ranks: int) -> list[str]:
         flags = {**self.overrides, "fold": fold, "output_dir": root / self.job_name(fold)}
@@ -117,7 +118,9 @@ def read_experiments(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def save(root: Path, studies: list[Study]) -> None:
-    write_json(root / MANIFEST, {"format_version": FORMAT_VERSION, "studies": [asdict(study) for study in studies]})
+    owned.write_json(
+        root / MANIFEST, {"format_version": FORMAT_VERSION, "studies": [asdict(study) for study in studies]}
+    )
 
 
 def load(root: Path) -> list[Study]:

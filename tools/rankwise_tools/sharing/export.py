@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import atomic
 from rankwise.model.preprocessing import Preprocessing
 from rankwise.networks.heads import heads_of
 from rankwise_tools.sharing.trained import Trained, find_models
@@ -110,8 +110,7 @@ def _export(model: Trained, formats: list[str], folder: Path) -> None:
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with atomic(folder / name) as file:
-                file.write(content)
+            owned.write(folder / name, content)
         except OSError as error:
             raise UserError(f"Cannot write {folder / name}: {error.strerror}. Choose another --output_dir.") from None
         print(f"Wrote {folder / name}, for input {shape}. Its logits differ from the network's by {difference:.1e}.")

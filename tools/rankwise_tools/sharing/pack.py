@@ -1,5 +1,6 @@
 """Making a bundle of a trained model, for someone who has only MONAI."""
 
+import io
 import json
 import re
 import sys
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import rankwise
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import atomic, read_json, size_text
+from rankwise.files import read_json, size_text
 from rankwise.plan import chain
 from rankwise_tools import catalogue
 from rankwise_tools.sharing import model_card
@@ -61,12 +63,13 @@ def pack(
     contents = _contents(models, _source_bundle(models[0], bundle), given, overlay)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(target) as file, zipfile.ZipFile(file, "w") as archive:
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
             for inside, content in sorted(contents.items()):
                 entry = zipfile.ZipInfo(f"{given['name']}/{inside}")  # no dates, so packing again gives the same bytes
                 entry.external_attr = 0o100644 << 16
                 method = zipfile.ZIP_STORED if inside.endswith(".pt") else zipfile.ZIP_DEFLATED
                 archive.writestr(entry, content.read_bytes() if isinstance(content, Path) else content, method)
+        owned.write(target, file.getbuffer())
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
     what = f"an ensemble of {len(models)} folds" if len(models) > 1 else "one model"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
+from rankwise import owned
 from rankwise.data import checks
 from rankwise.data.images import Volume
 from rankwise.data.listing import Problem
@@ -21,6 +22,7 @@ from rankwise.runtime import pulse, world
 from rankwise.runtime.spread import Progress
 from rankwise.store import fingerprint
 from rankwise.train.engine.evaluator import EvaluationEvents, Evaluator
+from rankwise.train.sampling.cases import digest_of
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -42,10 +44,15 @@ class Scorer:
 
     def attach(self, evaluator: Evaluator) -> None:
         evaluator.loader.reads_truth = True
+        if self.table:
+            evaluator.add_event_handler(EvaluationEvents.LOADING, self._check_place)
         evaluator.add_event_handler(Events.EPOCH_STARTED, self._begin)
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._score)
         evaluator.add_event_handler(EvaluationEvents.CASES_DONE, self._gather)
         evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._write)
+
+    def _check_place(self, evaluator: Evaluator) -> None:
+        world.from_leader(lambda: scores.refuse_foreign_table(evaluator.job.output_dir / "cases.csv"))
 
     def _begin(self, evaluator: Evaluator) -> None:
         self.rows, self.scoring = [], deque()
@@ -102,6 +109,7 @@ class PredictionWriter:
 
     def attach(self, evaluator: Evaluator) -> None:
         self.evaluator = evaluator
+        evaluator.loader.reads_digest = True
         evaluator.add_event_handler(EvaluationEvents.READY, self._begin)
         evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._write)
         evaluator.add_event_handler(Events.COMPLETED, self._finish)
@@ -109,8 +117,8 @@ class PredictionWriter:
     def _path(self, name: str) -> Path:
         return self.evaluator.job.output_dir / f"{name}.nii.gz"
 
-    def _origin(self, item: dict[str, Any]) -> str:
-        return fingerprint.of_item(item, self.model, None)[0]
+    def _origin(self, content: str) -> str:
+        return fingerprint.digest(self.model, content)
 
     def _begin(self, evaluator: Evaluator) -> None:
         loader = evaluator.loader
@@ -133,14 +141,23 @@ class PredictionWriter:
             return uuid.uuid4().hex
 
     def _look_at_folder(self) -> tuple[list[str], list[tuple[str, str]]]:
-        finished, refused = [], []
+        finished, refused, unproven = [], [], []
         for name, item in zip(self.evaluator.loader.names, self.evaluator.loader.dataset.data, strict=True):
-            origin = origin_of(self._path(name))
-            if origin is None or str(self._path(name)) in item["image"]:
-                refused.append((name, f"{self._path(name)} exists and is no prediction. Choose another output_dir."))
-            elif origin and self.skip_finished and origin == self._origin(item):
+            origin = origin_of(path := self._path(name))
+            if origin is None or str(path) in item["image"]:
+                refused.append((name, f"{path} exists and is no prediction. Choose another output_dir."))
+            elif origin and self.skip_finished and origin == self._origin(digest_of(item)):
                 finished.append(name)
+            elif path.exists() and not owned.is_ours(path):
+                if origin and owned.receipt(path):
+                    remedy = "Move it away, or choose another output_dir."
+                    refused.append((name, f"{path} was changed after it was predicted, and is kept. {remedy}"))
+                else:
+                    unproven.append(path)
             pulse.safe_point()
+        if unproven and (self.skip_finished or not refused):
+            what = counted(len(unproven), "earlier prediction is", "earlier predictions are")
+            logger.warning("%s damaged or without a receipt, and kept in %s.", what, owned.set_aside(unproven))
         return finished, refused
 
     def _write(self, evaluator: Evaluator) -> None:
@@ -158,7 +175,7 @@ class PredictionWriter:
         mask = self.evaluator.predictor.mask_of(case)
         affine, header = np.array(case["geometry"]["affine"]), case["geometry"].get("header")
         write_prediction(
-            self._path(case["name"]), np.asarray(mask.dataobj), affine, self._origin(case["source"]), header
+            self._path(case["name"]), np.asarray(mask.dataobj), affine, self._origin(case["digest"]), header
         )
 
     def _wait(self) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from ignite.engine import Events
 
-from rankwise.files import write_json
+from rankwise import owned
+from rankwise.files import sha256
 from rankwise.report.diagnosis import PARTS, STEP_PARTS, Circumstances, diagnose
 from rankwise.report.run import WARM_UP_STEPS
 from rankwise.runtime import cores, resources, world
@@ -96,7 +97,7 @@ class Diagnosis:
             logger.info("%s", sentence)
         report = {"bound": bound, "summary": sentence, "steps": self.steps, "wall_seconds": mine["wall_seconds"]}
         with job.clock.measure("saving"):
-            write_json(job.output_dir / "diagnosis.json", {**report, "ranks": ranks})
+            owned.write_json(job.output_dir / "diagnosis.json", {**report, "ranks": ranks})
 
 
 def _device_is_shared(device: torch.device) -> bool:
@@ -138,6 +139,8 @@ class Profiler:
         with trainer.job.clock.measure("saving"):
             self.profiler.stop()
             path.parent.mkdir(parents=True, exist_ok=True)
+            owned.remove(path)
             self.profiler.export_chrome_trace(str(path))
+            owned.sign(path, sha256(path))
         self.profiler = None
         logger.info("The profiler's traces are in %s; open them in Perfetto.", path.parent)

@@ -12,8 +12,9 @@ from ignite.engine import Events
 from tqdm import tqdm
 
 import rankwise
+from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import read_json, write_json
+from rankwise.files import read_json
 from rankwise.report.metrics import MetricsLog, Record, read_records
 from rankwise.report.scores import describe
 from rankwise.runtime import world
@@ -68,7 +69,7 @@ class MetricsWriter:
         start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
         start |= state.tuning["chosen"]
         run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
-        write_json(job.output_dir / "run.json", {**run, **job.provenance})
+        owned.write_json(job.output_dir / "run.json", {**run, **job.provenance})
 
     def _after_epoch(self, trainer: Trainer) -> None:
         if metrics := trainer.state.recorded:  # those of training

@@ -10,7 +10,7 @@ from typing import Any
 
 from ignite.engine import Events
 
-from rankwise.files import atomic
+from rankwise import owned
 from rankwise.report import slices
 from rankwise.report.report import write_report
 from rankwise.report.run import VALIDATION_FILE
@@ -69,7 +69,7 @@ class Reporter:
             trainer.add_event_handler(Events.INTERRUPT, self._on_stop)
         if not trainer.state.iteration:
             with self._harmless():
-                (trainer.job.output_dir / VALIDATION_FILE).unlink(missing_ok=True)  # another run's
+                owned.remove(trainer.job.output_dir / VALIDATION_FILE)  # another run's
 
     def _keep_slice(self, validator: Any) -> None:
         """Which cases are shown is known only when all are scored, so each leaves a small slice."""
@@ -88,8 +88,9 @@ class Reporter:
                 mine = self._draw_own(rows)
             shown = sorted((one for part in world.gather(mine) for one in part), key=lambda one: -one["dice"])
             if world.current().is_leader:
-                with self._harmless(), atomic(trainer.job.output_dir / VALIDATION_FILE, durable=False) as file:
-                    file.write(json.dumps({"epoch": trainer.state.epoch, "rows": rows, "slices": shown}).encode())
+                with self._harmless():
+                    text = json.dumps({"epoch": trainer.state.epoch, "rows": rows, "slices": shown})
+                    owned.write(trainer.job.output_dir / VALIDATION_FILE, text.encode(), durable=False)
         self.slices.clear()
 
     def _draw_own(self, rows: list[Any]) -> list[dict[str, Any]]:

@@ -1,25 +1,24 @@
 """Handlers that load and save a network's weights."""
 
 import logging
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from ignite.engine import Events
 from torch import nn
 
+from rankwise import owned
 from rankwise.described import values_of
 from rankwise.errors import UserError
-from rankwise.files import remove_partial_files, write_json
+from rankwise.files import remove_partial_files
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.plan.build import describe_network
 from rankwise.runtime import world
-from rankwise.train.checkpoints import save_tensors, snapshot_weights
+from rankwise.runtime.job import MODEL_FILES
+from rankwise.train.checkpoints import serialise, snapshot_weights
 from rankwise.train.engine.trainer import Trainer, TrainingEvents
 
 logger = logging.getLogger(__name__)
-
-MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
 
 
 class PretrainedLoader:
@@ -56,14 +55,12 @@ class ModelSaver:
         folder = trainer.job.models_dir
         folder.mkdir(parents=True, exist_ok=True)
         remove_partial_files(folder)
-        if not (trainer.state.is_resumed or trainer.state.iteration) and any(folder.glob("model*.pt")):
-            aside = folder / time.strftime("before_%Y%m%d_%H%M%S")
-            aside.mkdir(exist_ok=True)
-            for path in filter(Path.exists, map(folder.joinpath, MODEL_FILES)):
-                path.replace(aside / path.name)
-            logger.warning("%s held another run's model, which is now in %s.", folder, aside)
-        replace(trainer.plan, network=self.description, chain=self.chain).save(folder / "plan.json")
-        write_json(trainer.job.output_dir / "split.json", trainer.split)
+        found = [path for path in map(folder.joinpath, MODEL_FILES) if path.exists()]
+        if not (trainer.state.is_resumed or trainer.state.iteration) and any(path.suffix == ".pt" for path in found):
+            logger.warning("%s held another run's model, which is now in %s.", folder, owned.set_aside(found))
+        plan = replace(trainer.plan, network=self.description, chain=self.chain)
+        owned.write(folder / "plan.json", plan.text().encode(errors="surrogateescape"))
+        owned.write_json(trainer.job.output_dir / "split.json", trainer.split)
 
     def _save_if_validated(self, trainer: Trainer) -> None:
         scores, epoch = trainer.state.scores, trainer.state.epoch
@@ -76,6 +73,7 @@ class ModelSaver:
 
     def _save(self, trainer: Trainer, is_best: bool) -> None:
         with trainer.job.clock.measure("saving"):
-            weights = snapshot_weights(self.network)
+            weights = serialise(snapshot_weights(self.network))
+            trainer.job.models_dir.mkdir(exist_ok=True)
             for name in MODEL_FILES[0 if is_best else 1 : 2]:
-                save_tensors(weights, trainer.job.models_dir / name)
+                owned.write(trainer.job.models_dir / name, weights)

@@ -13,12 +13,13 @@ from monai.transforms import ThreadUnsafe
 from rankwise.cache.datasets import PartitionedCacheDataset, SharedCacheDataset
 from rankwise.data.listing import name_from_files
 from rankwise.data.survey import PEAK_BYTES_PER_VALUE
-from rankwise.errors import user_error_in
+from rankwise.errors import UserError, user_error_in
 from rankwise.model.preprocessing import Preprocessing
 from rankwise.plan.plan import Plan
 from rankwise.runtime import resources, world
 from rankwise.runtime.job import Job
 from rankwise.runtime.spread import deal
+from rankwise.store import fingerprint
 from rankwise.transforms.preprocess import read_truth
 
 # More threads than this cost memory and keep no GPU busier.
@@ -31,6 +32,13 @@ def _files(item: dict[str, Any]) -> list[str]:
 
 def name_of(item: dict[str, Any]) -> str:
     return str(item.get("name") or name_from_files(_files(item)))
+
+
+def digest_of(item: dict[str, Any]) -> str:
+    """Of the content of its files."""
+    with suppress(OSError):  # reading the case will name the file
+        return fingerprint.of_item(item, "", None)[0]
+    return ""
 
 
 def peak_bytes(plan: Plan) -> int:
@@ -54,6 +62,7 @@ class CaseLoader:
         self.skipped: set[str] = set()  # names; must be the same on all ranks
         self.indices: Sequence[int] | None = None
         self.reads_truth = False  # whether a case also gets `truth`: its label file's indices, on the file's grid
+        self.reads_digest = False  # whether it gets `digest`, of the files that it was read from
 
     @cached_property
     def threads(self) -> int:
@@ -84,14 +93,17 @@ class CaseLoader:
     def _load(self, index: int) -> dict[str, Any]:
         item = self.dataset.data[index]
         known = {"name": name_of(item), "index": index, "source": item}
+        if self.reads_digest:
+            known["digest"] = digest_of(item)
         try:
             case = {**self.dataset.mapped(index, whole=True), **known}
-        except RuntimeError as error:
+            if self.reads_truth and self.plan.labels:
+                case["truth"] = read_truth(case, self.plan.labels)
+            self.dataset.confirm(index)
+        except (RuntimeError, UserError) as error:
             if self.keep_going and (cause := user_error_in(error)):
                 return {**known, "error": str(cause)}
             raise
-        if self.reads_truth and self.plan.labels:
-            case["truth"] = read_truth(case, self.plan.labels)
         return case
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

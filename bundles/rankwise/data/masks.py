@@ -1,0 +1,39 @@
+"""Telling an inference's own masks from the images that they may lie among."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+import nibabel as nib
+
+SIGNATURE = "rankwise "
+_hidden_in: ContextVar[Path | None] = ContextVar("hidden_in", default=None)
+
+
+def stamp_of(path: Path) -> str | None:
+    """What a prediction's header says that it was made from. None for any other file."""
+    try:
+        note = nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
+    except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError, nib.spatialimages.HeaderDataError):
+        return None
+    return str(note[len(SIGNATURE) :]) if note.startswith(SIGNATURE.strip()) else None
+
+
+@contextmanager
+def hidden_in(output_dir: Path | None) -> Iterator[None]:
+    """Inside, listings leave out the masks in this folder. Those elsewhere may be a second model's input."""
+    token = _hidden_in.set(output_dir and output_dir.resolve())
+    try:
+        yield
+    finally:
+        _hidden_in.reset(token)
+
+
+def is_hidden(path: Path) -> bool:
+    output_dir, folder = _hidden_in.get(), path.parent
+    if not (output_dir and path.name.endswith(".nii.gz")):
+        return False
+    folder = folder.parent if folder.name.startswith("before_") else folder
+    return folder.resolve() == output_dir and stamp_of(path) is not None
