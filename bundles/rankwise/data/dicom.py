@@ -1,6 +1,5 @@
 """What ITK gets wrong about DICOM: it gives all slices the first one's grid and step, and all frames its scaling."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from rankwise.errors import UserError
 POSITION, ORIENTATION, PIXEL_SPACING = "0020|0032", "0020|0037", "0028|0030"
 
 
-def _step(path: Path, positions: Sequence[Any], grids: Sequence[Any]) -> np.ndarray:
+def _step(path: Path, positions: Any, grids: Any) -> np.ndarray:
     """From the slices' own positions: ITK would spread them evenly over a gap, and straighten a tilted gantry."""
     if not np.allclose(grids, grids[0], atol=1e-3):
         raise UserError(f"The slices in {path} differ in direction or pixel size. Export one stack, without its scout.")
@@ -48,7 +47,9 @@ def mend_frames(path: Path, file: str, array: np.ndarray, affine: np.ndarray) ->
     frames, shared = (content.get(f"{kind}FunctionalGroupsSequence") or [] for kind in ("PerFrame", "Shared"))
 
     def each(group: str, name: str, default: Any) -> np.ndarray:
-        items = (next((part.get(group)[0] for part in (frame, *shared) if part.get(group)), {}) for frame in frames)
+        items: Any = (
+            next((part.get(group)[0] for part in (frame, *shared) if part.get(group)), {}) for frame in frames
+        )
         return np.array([item.get(name, default) for item in items], float)
 
     if (positions := each("PlanePositionSequence", "ImagePositionPatient", [])).size:
