@@ -6,6 +6,7 @@ from monai import losses
 from torch.nn import functional as F
 
 from rankwise.train.engine.losses import DiceCELoss
+from rankwise.train.engine.objective import Objective
 
 both_modes = pytest.mark.parametrize("sigmoid", [False, True])
 both_poolings = pytest.mark.parametrize("batch", [False, True])
@@ -47,8 +48,21 @@ def test_sigmoid_matches_monai(batch):
 def test_ignoring_voxels_equals_cutting_them_off(sigmoid, batch):
     logits, target = example(sigmoid)
     target[:, :, 6:] = 255
-    expected = DiceCELoss(sigmoid, batch)(logits[:, :, :6], target[:, :, :6])
+    expected = DiceCELoss(sigmoid, batch, lambda_ce=4 if sigmoid else 1)(logits[:, :, :6], target[:, :, :6])
     assert_same_loss(DiceCELoss(sigmoid, batch, ignore=True)(logits, target), expected, logits)
+
+
+@both_poolings
+def test_regions_with_an_ignore_label_divide_by_the_batchs_annotated_voxels_as_nnunet_does(batch):
+    logits, target = example(True)
+    target[0, :, 2:] = 255
+    annotated = target[:, :1] != 255
+    terms = F.binary_cross_entropy_with_logits(logits, (target * annotated).float(), reduction="none")
+    expected = (terms * annotated).sum() / annotated.sum() + DiceCELoss(True, batch, lambda_ce=0, ignore=True)(
+        logits, target
+    )
+    assert_same_loss(DiceCELoss(True, batch, ignore=True)(logits, target), expected, logits)
+    assert Objective(DiceCELoss(True, ignore=True)).spans_batch
 
 
 @both_modes
@@ -68,7 +82,7 @@ def test_statistics_can_be_taken_sample_by_sample(sigmoid, batch):
     samples = list(zip(logits.split(1), target.split(1), strict=True))
     rows = [loss.statistics(*sample) for sample in samples]
     torch.testing.assert_close(loss.reduce(*map(torch.cat, zip(*rows, strict=True))), loss(logits, target))
-    if not batch:
+    if not (batch or sigmoid):
         torch.testing.assert_close(sum(loss(*sample) for sample in samples) / 3, loss(logits, target))
 
 

@@ -88,7 +88,7 @@ def test_old_configs_train_on_two_ranks_and_todays_configs_use_the_model(root, t
 
 
 @EITHER_CONFIGS
-@pytest.mark.parametrize("name", ["dynunet", "dynunet_quick", *slow("brats", "btcv", "pretrain")])
+@pytest.mark.parametrize("name", ["dynunet", "dynunet_quick", *slow("dynunet_regions", "brats", "btcv", "pretrain")])
 def test_a_stopped_run_continues(root, tmp_path, name, old_configs):
     run = runs.unpack(name, tmp_path)
     before = harness.records(run)
@@ -99,11 +99,18 @@ def test_a_stopped_run_continues(root, tmp_path, name, old_configs):
 
 
 @pytest.mark.slow
-def test_a_run_that_old_configs_continued_goes_on_under_todays(root, tmp_path):
-    run = runs.unpack("dynunet", tmp_path)
+def test_a_new_run_of_regions_with_an_ignore_label_has_todays_loss_on_any_ranks(root, tmp_path):
+    one, two = (runs.start("dynunet_regions", root, tmp_path / f"{n}", ranks=n, epochs=1).succeed() for n in (1, 2))
+    assert harness.losses(one.folder)[0] > RECORDED["fresh"]["dynunet_regions"]["loss"][0] + 0.1
+    assert harness.losses(two.folder) == pytest.approx(harness.losses(one.folder), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["dynunet_regions", *slow("dynunet")])
+def test_a_run_that_old_configs_continued_goes_on_under_todays(root, tmp_path, name):
+    run = runs.unpack(name, tmp_path)
     stop = harness.mishap("SIGTERM", 8, tmp_path)
-    assert runs.start("dynunet", root, run, old_configs=True, overlay=stop).wait().codes == [75]
-    assert_outcome(runs.start("dynunet", root, run), RECORDED["fresh"]["dynunet"])
+    assert runs.start(name, root, run, old_configs=True, overlay=stop).wait().codes == [75]
+    assert_outcome(runs.start(name, root, run), RECORDED["fresh"][name])
     assert [start["step"] for start in json.loads((run / "run.json").read_text())["starts"]] == [0, 7, 8]
 
 

@@ -102,6 +102,15 @@ def archive(folder):
                 tar.addfile(entry, file)
 
 
+def write_regions(data):
+    """The MR phantoms again, as regions with an ignore label."""
+    labels = {"background": 0, "whole": [1, 2], "lesion": 2, "ignore": 3}
+    content = json.loads((data / "mr/dataset.json").read_text()) | {"labels": labels, "regions_class_order": [1, 2]}
+    content["training"] = [{key: f"../mr/{path}" for key, path in entry.items()} for entry in content["training"]]
+    (data / "regions").mkdir()
+    (data / "regions/dataset.json").write_text(json.dumps(content))
+
+
 def make(checkout, root):
     import harness
     from rankwise_tools import phantoms
@@ -125,6 +134,7 @@ def make(checkout, root):
     phantoms.write_decathlon(root / "data/mr", 5, (14, 26, 14), vary=2)
     phantoms.write_decathlon(root / "data/ct", 5, (20, 24, 20), vary=2, modality="CT")
     phantoms.write_brats(root / "data/brains", 5, "brats2021", (24, 30, 16))
+    write_regions(root / "data")
     archive(root / "data")
 
     recorded = {"fresh": {}, "continued": {}, "plans": {}, "tables": {}}

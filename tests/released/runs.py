@@ -77,6 +77,7 @@ INFERENCE_OVERRIDES = {
 RUNS = {
     "dynunet": ("dynunet_ddp", "mr", DYNUNET),
     "dynunet_quick": ("dynunet_ddp", "mr", {**DYNUNET, "quick": True}),
+    "dynunet_regions": ("dynunet_ddp", "regions", {**DYNUNET, "network_def#filters": [2, 2, 2, 2, 2, 2]}),
     "brats": ("swin_unetr_brats", "brains", SWIN),
     "btcv": ("swin_unetr_btcv", "ct", SWIN),
     "pretrain": ("swin_unetr_pretrain", "ct/imagesTr", {**SWIN, "patch_size": [64, 32, 32]}),
@@ -88,7 +89,7 @@ RUNS = {
     "overridden": ("dynunet_ddp", "mr", DYNUNET),
 }
 # The step after which each run was stopped: in the second epoch, after one validation.
-STOPS = {"dynunet": 7, "dynunet_quick": 7, "brats": 4, "btcv": 4, "pretrain": 4}
+STOPS = {"dynunet": 7, "dynunet_quick": 7, "dynunet_regions": 7, "brats": 4, "btcv": 4, "pretrain": 4}
 IMAGES = {"mr": "mr/imagesTr", "ct": "ct/imagesTr", "brains": "brains"}
 
 

@@ -21,8 +21,11 @@ class DiceCELoss(nn.Module):
         include_background: count class 0 in Dice. Cross-entropy always counts it.
         lambda_ce: the weight of cross-entropy.
         smooth: added above and below the line of Dice.
-        ignore: leave out the voxels whose target is 255, at the cost of a few more passes over the logits.
+        ignore: leave out the voxels whose target is 255, at the cost of a few more passes over the logits. With
+            `sigmoid`, cross-entropy is then summed over the channels and divided by the batch's annotated voxels.
     """
+
+    as_first_released = False  # for a run that began then: cross-entropy is always a mean over the channels
 
     def __init__(
         self,
@@ -42,6 +45,11 @@ class DiceCELoss(nn.Module):
         self.lambda_ce = lambda_ce
         self.smooth = smooth
         self.ignore = ignore
+
+    @property
+    def pools_voxels(self) -> bool:
+        """Whether cross-entropy needs the whole global batch, even where Dice does not."""
+        return self.sigmoid and self.ignore and self.lambda_ce > 0 and not self.as_first_released
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         return self.reduce(*self.statistics(logits, target))
@@ -64,8 +72,13 @@ class DiceCELoss(nn.Module):
             valid = target != IGNORED
             target = target * valid
             terms = valid.sum((1, 2)).float()
-        if is_soft:
+        if is_soft or self.pools_voxels:
             terms = terms / target.shape[1]
+        if is_soft:
+            are_shares, message = (target.sum(1) < 1.5).all(), "The target's channels overlap. Set sigmoid=True."
+            if target.is_cpu and not are_shares:
+                raise ValueError(message)
+            torch._assert_async(are_shares, message)  # asking a device would be a wait
         elif target.is_floating_point() and not self.sigmoid:
             torch._assert_async(
                 (target.frac() == 0).all(), "Soft labels need a channel for each class, or sigmoid=True."
@@ -80,6 +93,8 @@ class DiceCELoss(nn.Module):
         if self.batch:
             statistics = tuple(rows.sum(0, keepdim=True) for rows in statistics)
         overlap, total, cross_entropy, terms = statistics
+        if self.pools_voxels:
+            cross_entropy, terms = cross_entropy.sum(), terms.sum()
         dice = (2 * overlap + self.smooth) / (total + self.smooth).clamp_min(1e-8)
         return self.lambda_ce * (cross_entropy / terms.clamp_min(1)).mean() + 1 - dice.mean()
 

@@ -46,20 +46,25 @@ class Objective(nn.Module):
     def __init__(self, loss: Any, ignores_voxels: bool = False, network: nn.Module | None = None) -> None:
         super().__init__()
         self.heads_of = partial(heads_of, network)
-        self.spans_batch = isinstance(loss, GlobalBatchLoss) and loss.enabled
+        self.is_marked = isinstance(loss, GlobalBatchLoss) and loss.enabled
         self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
         function = getattr(self.loss, "statistics" if self.has_statistics else "forward", self.loss)
         self.further_arguments = list(inspect.signature(function).parameters)[2:]
         self.further_keys: list[str] = []
         parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
-        if not self.spans_batch and any(getattr(part, "batch", False) is True for part in parts):
+        self.own_losses = [part for part in parts if isinstance(part, DiceCELoss)]
+        if not self.is_marked and any(getattr(part, "batch", False) is True for part in parts):
             raise UserError(
                 "The loss has batch=True, so its value would depend on the number of ranks. "
                 'Wrap it: {"_target_": "rankwise.GlobalBatchLoss", "loss": {...}}.'
             )
         if ignores_voxels and not getattr(self.loss, "ignore", False):
             raise UserError("The labels have an ignore value, but the loss has no `ignore`. Use rankwise.DiceCELoss.")
+
+    @property
+    def spans_batch(self) -> bool:
+        return self.is_marked or (self.has_statistics and any(part.pools_voxels for part in self.own_losses))
 
     def takes(self, key: str) -> bool:
         """Whether the loss names a sample's `key`, such as a weight map, among its further arguments."""

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 # The scaler starts at 2**16 and halves its scale at each overflow, so this many in a row have another cause.
 MOST_SKIPPED_IN_A_ROW = 25
 EAGER_DEVICES = ("cpu",)  # they have done a step by the time that the host has asked for it
-_KEPT_STATE = ("epoch", "epoch_is_open", "scores", "tuning", "skipped_steps", "skipped_in_a_row")
+_KEPT_STATE = ("epoch", "epoch_is_open", "scores", "tuning", "skipped_steps", "skipped_in_a_row", "began_in_format_1")
 
 
 class TrainingEvents(EventEnum):
@@ -95,7 +95,7 @@ class Trainer(SupervisedTrainer):
         self.job, self.planner, self.loader = job, planner, train_data_loader
         self.max_grad_norm = max_grad_norm
         self.ddp = ddp or {}
-        self.state.epoch_is_open = self.state.is_resumed = self.state.is_finished = False
+        self.state.epoch_is_open = self.state.is_resumed = self.state.is_finished = self.state.began_in_format_1 = False
         self.state.scores = {}  # by epoch
         self.state.summary = None  # of the validation that has just ended
         self.state.extension = None  # the epochs and learning rate of a run that is being extended
@@ -183,6 +183,8 @@ class Trainer(SupervisedTrainer):
             self.grad_scaler.load_state_dict(saved["scaler"])
         vars(state).update({name: saved[name] for name in _KEPT_STATE}, iteration=saved["step"], is_resumed=True)
         job.step = saved["step"]
+        for loss in self.objective.own_losses:
+            loss.as_first_released = state.began_in_format_1
         if saved["epochs"] < state.max_epochs:
             state.extension = saved["epochs"], saved["optimizer"]["param_groups"][0]["lr"]
             state.epoch_is_open = state.iteration < state.epoch * state.epoch_length or state.epoch_is_open
