@@ -5,10 +5,12 @@ import json
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 
 from rankwise.bundle.options import read_options
 from rankwise.data import images
-from rankwise.data.data import Data
+from rankwise.data.data import Data, Expected
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise_tools.data import phantoms
 from rankwise_tools.data.rehearsal import guess_bundle
@@ -101,3 +103,62 @@ def test_an_unknown_value_names_the_case(value, tmp_path):
     relabel(next(tmp_path.glob("*2/*_seg.nii.gz")), lambda label: np.where(label == 4, value, label))
     with pytest.raises(UserError, match=rf"BraTS2021_00002: .* unknown label values \[{value}\]"):
         read(tmp_path).part("train")
+
+
+def edition(root, task, values=(0, 1, 2, 3), extra=0):
+    """Two cases named as in that task. `values` are by tissue, and a corner of the first case gets `extra`."""
+    phantoms.write_brats(root, 2, "brats2023", SHAPE)
+    for index, path in enumerate(sorted(root.glob("*/*-seg.nii.gz"))):
+        corner = np.zeros(SHAPE, int)
+        corner[0, 0, 0] = 0 if index else extra
+        relabel(path, lambda label, corner=corner: np.array(values)[label] + corner)
+    for path in sorted(root.rglob("*"), reverse=True):
+        path.rename(path.with_name(path.name.replace("BraTS-GLI", task)))
+    return root
+
+
+def test_the_paediatric_task_of_2024_has_its_own_regions(tmp_path):
+    data = read(edition(tmp_path, "BraTS-PED", (0, 2, 4, 1), extra=3))
+    labels = data.checked.labels
+    assert {name: sorted(own) for name, own in labels.classes.items()} == {
+        "TC": [1, 2, 3],
+        "WT": [1, 2, 3, 4],
+        "ET": [1],
+    }
+    logits = torch.tensor([[-1, -1, 1, 1], [-1, 1, 1, 1], [-1, -1, -1, 1.0]])
+    assert labels.to_values(labels.decide(logits).numpy()).tolist() == [0, 4, 2, 1]
+
+
+@pytest.mark.parametrize(("task", "extra"), [("GLI", 4), ("MET", 4), ("MET", 0), ("MEN", 0), ("SSA", 0), ("PED", 0)])
+def test_the_other_editions_have_the_regions_of_2023(task, extra, tmp_path, caplog):
+    assert_is_the_phantom(read(edition(tmp_path, f"BraTS-{task}", extra=extra)))
+    assert ("brats2024ped" in caplog.text) == (task == "PED")
+
+
+def test_paediatric_cases_without_oedema_keep_their_models_coding(tmp_path):
+    options = read_options(dataset_dir=edition(tmp_path, "BraTS-PED"), cache_mode="off")
+    data = Data(options, "brats", expected=lambda: Expected(labels=Labels.of_brats("brats2024ped")))
+    assert data.checked.labels.coding == "brats2024ped"
+
+
+@pytest.mark.parametrize(
+    ("task", "message"), [("site", "brats2024ped"), ("BraTS-SSA", "brats2024ped"), ("BraTS-MEN-RT", "MEN-RT has one")]
+)
+def test_a_label_4_of_unknown_meaning_and_the_radiotherapy_task_are_refused(task, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read(edition(tmp_path, task, extra=4)).part("train")
+
+
+@pytest.mark.parametrize(
+    ("names", "coding"),
+    [
+        (["enhancing tumor", "non-enhancing", "cyst", "edema"], "brats2024ped"),
+        (["NETC", "SNFH", "ET", "RC"], "brats2023"),
+        (["enhancing tumor", "edema", "necrosis", "cavity"], None),
+    ],
+)
+def test_label_names_settle_the_coding(names, coding, tmp_path):
+    edition(tmp_path, "site", extra=4)
+    (tmp_path / "dataset.json").write_text(json.dumps({"labels": dict(enumerate(["background", *names]))}))
+    labels = read(tmp_path).inspection.labels
+    assert (labels and labels.coding) == coding

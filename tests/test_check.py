@@ -105,7 +105,7 @@ def test_warnings_alone_leave_the_status_zero(tmp_path):
 def test_a_scale_is_doubted_only_where_normalisation_keeps_it(reference_run, tmp_path, modality, scheme, warnings):
     cases = forms.organs(5)
     cases["case_003"] = (cases["case_003"][0] * 100.0, *cases["case_003"][1:])
-    forms.decathlon(tmp_path / "data", cases)
+    forms.decathlon(tmp_path / "data", cases, labels=("background", "organ", "lesion"))
     flags = {"modality": modality}
     if scheme:
         plan = json.loads((reference_run / "models/plan.json").read_text())

@@ -36,6 +36,7 @@ def test_values_survive_the_way_to_indices_and_back(values):
         ({"labels": {str(value): f"c{value}" for value in range(MOST_CLASSES + 2)}}, f"1 to {MOST_CLASSES}"),
         ({"labels": {"0": "background"}}, "0 classes"),
         ({"labels": {"background": 0, "liver": "one"}}, "'liver' has the value 'one'"),
+        ({"labels": {"liver": 0, "background": 1}}, "background has the value 1"),
         ({"labels": {"background": 0, "liver": []}}, "'liver' has the value"),
         ({"labels": {"background": 0, "all": [1, 2], "core": 2}}, "regions_class_order"),
     ],

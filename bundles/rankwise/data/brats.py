@@ -1,5 +1,6 @@
-"""BraTS as it is downloaded: case folders, modality names and the three label codings."""
+"""BraTS as it is downloaded: case folders, modality names and the label codings."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,6 +9,9 @@ from pathlib import Path
 from rankwise.data.listing import Case, Listing, Problem, composed, image_files, two_files, visible
 from rankwise.errors import UserError
 from rankwise.filenames import stem
+from rankwise.wording import plain_name
+
+logger = logging.getLogger(__name__)
 
 LAYOUT = "BraTS case folders"
 MODALITIES = ["FLAIR", "T1ce", "T1", "T2"]  # the order of the published Swin UNETR weights
@@ -19,13 +23,23 @@ SPELLINGS = {
     **dict.fromkeys(("t2", "t2w"), "T2"),
 }
 # The values of (necrosis or non-enhancing core, oedema, enhancing tumour).
-CODINGS = {"brats2021": (1, 2, 4), "brats2023": (1, 2, 3), "decathlon": (2, 1, 3)}
+CODINGS = {"brats2021": (1, 2, 4), "brats2023": (1, 2, 3), "decathlon": (2, 1, 3), "brats2024ped": (2, 4, 1)}
+PAEDIATRIC, CYST = "brats2024ped", 3  # only that coding has cysts, which belong to the core
 CAVITY = 4  # in post-treatment data with the 2023 names; it belongs to no region
 PATIENT = re.compile(r"^(BraTS-[A-Za-z]+-\d+)-\d+$")
+TASK = re.compile(r"BraTS[-_](MEN[-_]RT|GLI|MEN|MET|PED|SSA)", re.I)
+RADIOTHERAPY = (
+    "BraTS-MEN-RT has one modality and one label, the target, so no BraTS coding fits it. "
+    "Put its files in images/ and labels/, and use dynunet_ddp."
+)
 
 
 def modality(name: str) -> str | None:
     return SPELLINGS.get(re.sub(r"[\W_]", "", name.lower()))
+
+
+def _task(name: str) -> str | None:
+    return plain_name(found[1]).upper() if (found := TASK.search(name)) else None
 
 
 def _last_word(path: str | Path) -> str:
@@ -63,7 +77,7 @@ def find_case_folders(root: Path, labelled: bool, depth: int = 3) -> Listing:
         wanted = [*MODALITIES, "seg"] if labelled else MODALITIES
         if missing := [kind for kind in wanted if kind not in files]:
             message = f"{root} has no {' or '.join(missing)} file. Restore it, or move the folder out of the dataset."
-            listing.problems.append(Problem(name, message))
+            listing.problems.append(Problem(name, RADIOTHERAPY if _task(name) == "MENRT" else message))
         elif twice := [files[kind] for kind in wanted if len(files[kind]) > 1]:
             raise two_files(*twice[0][:2])
         else:
@@ -105,36 +119,66 @@ def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
 
 
 def match_channels(listing: Listing, wanted: Sequence[str]) -> None:
-    """Where any data names the `wanted` channels in another order, reorder them."""
-    have, want = ([modality(name) or name.lower() for name in names] for names in (listing.channels or (), wanted))
-    if have != want and sorted(have) == sorted(want) and len(set(want)) == len(want):
-        for case in listing.cases:
-            case.channels = [have.index(name) for name in want]
+    """Put any data's channels in a model's order, by the dataset's channel names or else by the files' names."""
+    given = listing.channels or []
+    have, want = ([modality(name) or plain_name(name) for name in names] for names in (given, wanted))
+    if any(all(re.fullmatch(r"channel\d+", name) for name in names) for names in (have, want)):
+        have = []  # one side names nothing
+    if len(have) == len(want) and have != want and not (sorted(have) == sorted(want) and len({*want}) == len(want)):
+        message = f"The data's channels are {given}, but the model's are {list(wanted)}."
+        # One channel cannot be out of order, and MR goes by many names.
+        if len(want) > 1 or have[0].startswith("ct") != want[0].startswith("ct"):
+            raise UserError(f"{message} If they mean the same, use the model's names in dataset.json or --modality.")
+        logger.warning("%s They are taken to be the same.", message)
+        return
+    for case in listing.cases:
+        names = have or [str(modality_of_file(path)) for path in case.image]
+        if names != want and sorted(names) == sorted(want) and len({*want}) == len(want):
+            case.channels = [names.index(name) for name in want]
 
 
-def _coding_by_names(listing: Listing) -> set[str]:
-    labels = listing.description.get("labels")
-    if isinstance(labels, dict):
-        pairs = [(key, value) if isinstance(value, str) else (value, key) for key, value in labels.items()]
-        oedema = [str(value) for value, name in pairs if "edema" in name.lower()]
-        if oedema in (["1"], ["2"]):
-            return {"decathlon"} if oedema == ["1"] else {"brats2021", "brats2023"}
-    styles = {"t1ce": "brats2021", "t1c": "brats2023"}
-    return {styles[word] for case in listing.cases for word in map(_last_word, case.image) if word in styles}
+def _named_values(listing: Listing, pattern: str) -> list[str]:
+    labels = listing.description.get("labels") or {}
+    pairs = enumerate(labels) if isinstance(labels, list) else labels.items()
+    values = [(key, entry) if str(key).isdigit() else (entry, key) for key, entry in pairs]
+    return [str(value).strip("[]") for value, name in values if re.fullmatch(pattern, plain_name(str(name)))]
 
 
-def recognise_coding(listing: Listing, values: Sequence[Collection[int]]) -> str:
-    """The one coding that both the names and the label values of most cases allow."""
-    by_names = _coding_by_names(listing)
+def _codings_by_label_names(listing: Listing) -> set[str]:
+    possible = set(CODINGS)
+    for place, pattern in ((1, r".*edema.*|ed|snfh"), (2, r"(gd)?enhancing.*|et")):
+        if len(values := _named_values(listing, pattern)) == 1:
+            possible = {coding for coding in possible if str(CODINGS[coding][place]) == values[0]}
+    return possible
+
+
+def recognise_coding(listing: Listing, values: Sequence[Collection[int]], trained: str | None = None) -> str:
+    """The one coding that both the names and the label values of most cases allow. A model's is `trained`."""
+    tasks = {_task(f"{case.name} {stem(case.image[0])}") for case in listing.cases}
+    if "MENRT" in tasks:
+        raise UserError(RADIOTHERAPY)
     threes, fours = (sum(value in case for case in values) for value in (3, 4))
-    if by_names == {"brats2023"} and threes:
-        return "brats2023"
+    words = {_last_word(path) for case in listing.cases for path in case.image}
+    styles = {"t1ce": {"brats2021"}, "t1c": {"brats2023", PAEDIATRIC}}
+    by_files = set().union(*(styles[word] for word in words & {*styles})) or set(CODINGS)
+    by_labels = _codings_by_label_names(listing)
+    by_names = (by_labels & by_files) or by_labels
+    if by_names == {PAEDIATRIC}:
+        return PAEDIATRIC
+    if PAEDIATRIC in by_names and tasks == {"PED"}:  # its editions differ in nothing but their labels
+        if fours or trained == PAEDIATRIC:
+            return PAEDIATRIC
+        logger.warning("No case has label 4, so this is taken for BraTS-PED 2023. Else set label_coding brats2024ped.")
     by_values = {"brats2021"} if fours > threes else {"brats2023", "decathlon"} if threes > fours else set(CODINGS)
-    possible = by_values & (by_names or set(CODINGS))
+    possible = (by_names & by_values) - {PAEDIATRIC}
+    if by_names - {PAEDIATRIC} == {"brats2023"} and threes:
+        may_be_oedema = PAEDIATRIC in by_names and ("PED" in tasks or not tasks & {"GLI", "MET"})
+        possible = set() if fours and may_be_oedema else {"brats2023"}  # label 4 is a cavity only in those two tasks
     if len(possible) != 1:
         raise UserError(
-            f"The label coding is ambiguous: the names suggest {' or '.join(sorted(by_names)) or 'nothing'}, and the "
-            f"values {sorted(set().union(*values))} suggest {' or '.join(sorted(by_values))}. Set label_coding to "
-            "brats2021 (necrosis 1, oedema 2, enhancing 4), brats2023 (1, 2, 3) or decathlon (2, 1, 3)."
+            f"The label coding is ambiguous: the names allow {' or '.join(sorted(by_names)) or 'none'}, and the values "
+            f"are {sorted(set().union(*values))}. Set label_coding to brats2021 (necrosis 1, oedema 2, enhancing 4), "
+            "brats2023 (1, 2, 3, and cavity 4), decathlon (2, 1, 3) or brats2024ped (2, 4, 1, and cyst 3). "
+            "One dataset cannot mix them."
         )
     return possible.pop()

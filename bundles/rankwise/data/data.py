@@ -152,8 +152,12 @@ class Data:
         values = [set(record.label_values) for record in found.records.values() if record.label_values]
         if self.kind == "brats":
             coding = self.options.label_coding
-            coding = brats.recognise_coding(self.listing, values) if coding == "auto" else coding
+            if coding == "auto":
+                coding = brats.recognise_coding(self.listing, values, self.model.labels and self.model.labels.coding)
             found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
+        elif self.model.labels and self.listing.description.get("labels"):
+            theirs = Labels.of_dataset(self.listing.description, ())
+            found.labels = self.model.labels.matched(theirs, set().union(*values))
         else:
             found.labels = self.model.labels or Labels.of_dataset(self.listing.description, set().union(*values))
             if not (self.model.labels or self.listing.description.get("labels")):

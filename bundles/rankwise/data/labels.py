@@ -1,7 +1,8 @@
 """A dataset's label values, the classes that are scored, and the way from network outputs back to values."""
 
+import itertools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from rankwise.data import brats
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES
+from rankwise.wording import plain_name
 
 IGNORED = 255
 
@@ -45,8 +47,9 @@ class Labels:
     @classmethod
     def of_brats(cls, coding: str, cavity: bool = False) -> "Labels":
         core, oedema, enhancing = brats.CODINGS[coding]
-        values = [0, core, oedema, enhancing, *([brats.CAVITY] if cavity and coding == "brats2023" else [])]
-        regions = {"TC": [core, enhancing], "WT": [core, oedema, enhancing], "ET": [enhancing]}
+        cyst = [brats.CYST] if coding == brats.PAEDIATRIC else []
+        values = [0, core, oedema, enhancing, *cyst, *([brats.CAVITY] if cavity and coding == "brats2023" else [])]
+        regions = {"TC": [core, enhancing, *cyst], "WT": [core, oedema, enhancing, *cyst], "ET": [enhancing]}
         return cls(values, regions, [[1, oedema], [0, core], [2, enhancing]], empty_score=1.0, coding=coding)
 
     @classmethod
@@ -57,11 +60,14 @@ class Labels:
         for key, entry in enumerate(declared) if isinstance(declared, list) else declared.items():
             name, members = (entry, key) if str(key).lstrip("-").isdigit() and isinstance(entry, str) else (key, entry)
             try:
-                values = [int(value) for value in (members if isinstance(members, list) else [members])]
+                numbers = [float(value) for value in (members if isinstance(members, list) else [members])]
             except (ValueError, TypeError):
-                values = []
-            if not values:
+                numbers = []
+            if not (numbers and all(map(float.is_integer, numbers))):
                 raise UserError(f"The label {name!r} has the value {members!r}. Give it a whole number.")
+            values = list(map(int, numbers))
+            if plain_name(str(name)) == "background" and values != [0]:
+                raise UserError(f"The background has the value {members!r}. Recode the labels so that it is 0.")
             if values != [0]:
                 classes[f"{name}_{values[0]}" if name in classes else str(name)] = values
         ignore = classes.pop("ignore", [None])[0]
@@ -78,6 +84,45 @@ class Labels:
         ]:
             raise UserError(f"regions_class_order paints {strays[0]} with a value outside it. Order it as `labels` is.")
         return cls([0, *sorted({*values, *order} - {0})], classes, [list(pair) for pair in enumerate(order)], ignore)
+
+    @property
+    def are_named(self) -> bool:
+        return any(name != f"label_{members[0]}" for name, members in self.classes.items())
+
+    def matched(self, theirs: "Labels", found: Collection[int]) -> "Labels":
+        """A model's outputs, with the values that other data gives to their names. That data holds `found`."""
+        if not (self.are_named and theirs.are_named):
+            return self
+        spelt = {plain_name(name): name for name in self.classes}
+        named = {
+            name if name in self.classes else spelt.get(plain_name(name), name): members
+            for name, members in theirs.classes.items()
+        }
+        taken = {*theirs.values, theirs.ignore} - {None}
+        ignore = theirs.ignore if theirs.ignore in found or self.ignore in taken else self.ignore
+        is_strange = any({*members} & {*found} for name, members in named.items() if name not in self.classes)
+        if (
+            is_strange
+            or len(named) < len(theirs.classes)
+            or ((self.paint or theirs.paint) and not (self.paint and theirs.paint and {*named} == {*self.classes}))
+        ):
+            raise UserError(
+                f"The classes {theirs.classes} cannot be matched by name with the model's, {self.classes}. "
+                "If they mean the same, give them the model's names in dataset.json."
+            )
+        if named == self.classes:
+            return replace(self, ignore=ignore)
+        if theirs.paint:
+            outputs = [list(self.classes).index(name) for name in named]
+            paint = [[outputs[output], value] for output, value in theirs.paint]
+            classes = {name: named[name] for name in self.classes}
+            return replace(self, values=theirs.values, classes=classes, paint=paint, ignore=ignore)
+        # A class that the data lacks keeps its value, unless that means something else there.
+        spare = itertools.count(max(*self.values, *theirs.values, *found, ignore or 0) + 1)
+        new = {members[0]: named[name][0] for name, members in self.classes.items() if name in named}
+        new |= {value: next(spare) for value in self.values[1:] if value in taken and value not in new}
+        classes = {name: [new.get(value, value) for value in members] for name, members in self.classes.items()}
+        return replace(self, values=[new.get(value, value) for value in self.values], classes=classes, ignore=ignore)
 
     @property
     def outputs(self) -> int:

@@ -61,7 +61,7 @@ class Plan:
     @property
     def preprocessing(self) -> list[Any]:
         """What two models must share to be averaged."""
-        outputs = self.labels and (list(self.labels.classes), self.labels.coding is None and self.labels.values)
+        outputs = self.labels and (list(self.labels.classes), not self.sigmoid and self.labels.class_indices)
         chain = self.chain or chains.stock(self.bundle)
         return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from rankwise.data import checks, headers
 from rankwise.data.data import Data, Expected, Inspection
+from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
@@ -21,6 +22,7 @@ from rankwise.plan.plan import Plan
 from rankwise.runtime import world
 from rankwise.runtime.job import Job
 from rankwise.runtime.options import Options
+from rankwise.wording import plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +37,20 @@ class Rules(Protocol):
     def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None: ...
 
 
-def are_sided(names: Iterable[str]) -> bool:
-    """Whether some name says left or right, or two differ in just an l and an r, as lkid and rkid do."""
-    spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip() for name in names}
-    for name in spaced:
+def sided(names: Iterable[str]) -> list[str]:
+    """The names that say left or right, or differ from another in just an l and an r, as lkid and rkid do."""
+    spaced = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip() for name in names}
+    found = set()
+    for name in spaced.values():
         if re.search(r"\b(left|right)|(left|right)$", name) and not name.endswith(("bright", "cleft")):
-            return True
-        if {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & (spaced - {name}):
-            return True
-    return False
+            found.add(name)
+        if twins := {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & {*spaced.values()} - {name}:
+            found |= {name, *twins}
+    return [name for name in spaced if spaced[name] in found]
+
+
+def are_sided(names: Iterable[str]) -> bool:
+    return bool(sided(names))
 
 
 def checkpoints(options: Options) -> list[str]:
@@ -127,6 +134,12 @@ class Planner:
             )
         plan, self._is_hosted = self.plan(), True
         if self.task != "inference":
+            theirs, ours = self.data.checked.labels, plan.labels
+            if theirs and ours and theirs.classes != ours.classes:
+                raise UserError(
+                    f"The data's classes have the values {theirs.classes}, but the bundle was built for {ours.classes} "
+                    "before any data was read. Recode the labels, or use `python -m monai.bundle run`."
+                )
             self._describe_data(plan)
         self._is_prepared = True
 
@@ -136,8 +149,11 @@ class Planner:
         self._measure_as_trained(unitless_spacing)
         plan = self.rules.from_data(self.data.checked)
         plan.unitless_spacing = unitless_spacing
-        if plan.labels and are_sided(plan.labels.classes):
+        if plan.labels and (names := sided(plan.labels.classes)):
             plan.mirror_axes = [axis for axis, code in enumerate(plan.orientation) if code not in "RL"]
+            if self.options.mirror_axes == "auto":
+                remedy = "To mirror all the same, pass --mirror_axes 0,1,2."
+                logger.info("The class names %s look sided, so nothing is mirrored left to right. %s", names, remedy)
         self._adopt_pretrained(plan)
         return plan
 
@@ -172,8 +188,18 @@ class Planner:
         if self.task == "train":
             self._adopt_pretrained(plan)
         if self.task != "inference":
-            plan.labels = self.data.checked.labels  # the data's own BraTS coding, or its names for published weights
+            assumed, plan.labels = plan.labels, self.data.checked.labels  # the model's outputs, in the data's values
+            if assumed and plan.labels and not (self._on_disk[1] or assumed.coding):
+                plan.labels = self._for_bare_weights(assumed, plan.labels)
         return plan
+
+    @staticmethod
+    def _for_bare_weights(published: Labels, theirs: Labels) -> Labels:
+        """Weights with no plan are the published ones if the data has just their classes. Else they may be anyone's."""
+        if {*map(plain_name, published.classes)} == {*map(plain_name, theirs.classes)}:
+            return published.matched(theirs, [*theirs.values, *filter(None, [theirs.ignore])])
+        logger.warning("No plan names the weights' outputs, so they are taken to be %s, in order.", [*theirs.classes])
+        return theirs
 
     def _apply_options(self, plan: Plan, keep_patch: bool = False) -> None:
         for name in ("global_batch_size", "mirror_axes", *(() if keep_patch and plan.has_weights else ("patch_size",))):

@@ -11,6 +11,7 @@ from rankwise.runtime.options import Options
 
 logger = logging.getLogger(__name__)
 
+AIR_BELOW_HU = -100  # scans are often clipped, but rarely above this
 BTCV_CLASSES = "background spleen rkid lkid gall eso liver sto aorta IVC veins pancreas rad lad".split()  # noqa: SIM905
 
 
@@ -68,6 +69,8 @@ class SwinRules:
             plan.normalization = [{"scheme": scheme} for _ in found.channels]
             spacings = zip(*(record.spacing for record in found.records.values()), strict=True)
             plan.spacing = self.spacing and [sorted(axis)[len(axis) // 2] for axis in spacings]
+        elif self.normalization["scheme"] == "window" and all(r.minimum > AIR_BELOW_HU for r in found.records.values()):
+            logger.warning("The data gets a CT window, but has no values like air. If it is not CT, pass --modality.")
         return plan
 
     @staticmethod

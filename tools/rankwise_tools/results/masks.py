@@ -23,14 +23,16 @@ class Pair:
     name: str
     prediction: str
     label: str
+    recode: Callable[[np.ndarray], np.ndarray] | None = None  # from the prediction's values to the label's
 
     def read(self, labels: Labels) -> tuple[np.ndarray, np.ndarray, list[float]]:
         """The prediction's values, the label's indices on the same grid, and that grid's spacing."""
         predicted = images.read_label(self.prediction)
-        if message := labels.unknown(images.label_values(predicted.array), self.prediction):
+        array = self.recode(predicted.array) if self.recode else predicted.array
+        if message := labels.unknown(images.label_values(array), self.prediction):
             raise UserError(message)
         return (
-            predicted.array[0],
+            array[0],
             read_label_indices(self.label, labels, predicted, self.prediction)[0],
             predicted.spacing,
         )

@@ -1,8 +1,12 @@
 """`rankwise score`: the table of an evaluation, for masks from any tool."""
 
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rankwise import schema
 from rankwise.data import brats, images
@@ -11,6 +15,7 @@ from rankwise.data.layouts import ROLE_IN_NAME
 from rankwise.data.listing import Listing, images_by_name, two_files
 from rankwise.errors import UserError
 from rankwise.files import read_json
+from rankwise.plan.plan import Plan
 from rankwise.report import scores
 from rankwise.wording import counted
 from rankwise_tools.arguments import number
@@ -24,6 +29,7 @@ def score(
     *,
     output: Any = None,
     classes: Any = None,
+    predicted_classes: Any = None,
     label_coding: Any = None,
     tolerance_mm: Any = scores.SURFACE_TOLERANCE_MM,
 ) -> None:
@@ -34,7 +40,8 @@ def score(
         labels: a folder of masks on the same grids, or of BraTS case folders.
         output: the CSV file to write; left out, the table goes to standard output and its summary to standard error.
         classes: a dataset.json that names the classes; left out, the one in or beside LABELS, if there is one.
-        label_coding: brats2021, brats2023 or decathlon, to score BraTS regions.
+        predicted_classes: the plan.json or dataset.json of the model; left out, a dataset.json in PREDICTIONS.
+        label_coding: brats2021, brats2023, brats2024ped or decathlon, to score BraTS regions.
         tolerance_mm: how far apart two surfaces may be and still count for surface Dice.
     """
     tolerance = number("tolerance_mm", tolerance_mm)
@@ -52,6 +59,8 @@ def score(
         raise UserError(f"Found no masks in {labels if predicted else predictions}. Give the folder that holds them.")
     pairs = _pair(predicted, true)
     named = _labels(pairs, listing, label_coding, _description(folder, classes))
+    if made := _predicted_labels(Path(predictions).expanduser(), predicted_classes):
+        pairs = [replace(pair, recode=_recoding(made, named)) for pair in pairs]
     rows = score_pairs(pairs, named, tolerance_mm=tolerance)
     if output:
         _write(Path(output).expanduser(), rows)
@@ -115,6 +124,34 @@ def _labels(pairs: list[Pair], listing: Listing, coding: str | None, description
 
     found = for_each("Reading", values, pairs)
     if coding or listing.cases:
-        true = [own for own, _ in found]
+        true, listing.description = [own for own, _ in found], description
         return Labels.of_brats(coding or brats.recognise_coding(listing, true), any(brats.CAVITY in v for v in true))
     return Labels.of_dataset({}, {value for both in found for own in both for value in own})
+
+
+def _predicted_labels(folder: Path, given: Any) -> Labels | None:
+    path = Path(str(given)).expanduser() if given else folder / "dataset.json"
+    if not (given or path.is_file()):
+        return None
+    if isinstance(content := read_json(path), dict) and "format_version" in content:
+        return Plan.load(path).labels
+    description = _description(folder, given or None)
+    return Labels.of_dataset(description, ()) if description.get("labels") else None
+
+
+def _recoding(made: Labels, named: Labels) -> Callable[[np.ndarray], np.ndarray] | None:
+    """From the values that a model writes to those of the same names among the labels."""
+    matched = made.matched(named, named.values)
+    if matched.classes == made.classes:
+        return None
+    new = dict(zip(made.values, matched.values, strict=False))
+    if made.paint and matched.paint:
+        painted = dict(map(tuple, matched.paint))
+        new = {0: 0, **{value: painted[output] for output, value in made.paint}}
+
+    def recode(array: np.ndarray) -> np.ndarray:
+        if strange := sorted({*images.label_values(array)} - {*new}):
+            raise UserError(f"Its prediction holds {strange[:10]}, which the model's classes lack. Check those.")
+        return replace(made, values=[new.get(value, 0) for value in made.values]).to_values(made.to_indices(array))
+
+    return recode
