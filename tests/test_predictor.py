@@ -148,7 +148,7 @@ def test_mistakes_are_user_errors(reference_run, dataset, plan, tmp_path):
     for model, flags, message in [
         (tmp_path / "nothing", {}, "There is no model"),
         ([], {}, "names no model"),
-        (tmp_path / "cut.zip", {}, "Cannot read"),
+        (tmp_path / "cut.zip", {}, "Cannot unpack"),
         (tmp_path / "alone.pt", {}, "no plan.json"),
         ([reference_run, other], {}, "other preprocessing"),
         (reference_run, {"device": "gpu"}, "device cannot be 'gpu'"),

@@ -48,21 +48,21 @@ def read_options(**given: Any) -> Options:
 def interpret(name: str, value: Any, spec: dict[str, Any]) -> Any:
     """Undo what fire and MONAI's parser do to a value on its way here."""
     kind = spec.get("format")
-    if kind in ("path", "paths", "text"):
-        value = _as_typed(name, value, as_list=kind == "paths")
+    if kind in ("path", "paths", "text", "names"):
+        value = _as_typed(name, value, as_list=kind in ("paths", "names"))
     if isinstance(value, str) and value.lower() in WORDS and (kind is None or WORDS[value.lower()] is None):
         value = WORDS[value.lower()]
         return [] if value is None and name == "mirror_axes" else value
     if value is None:
         return [] if name == "mirror_axes" else None
     if kind == "names":
-        return [str(part).strip() for part in _parts(value)] if not isinstance(value, bool) else value
+        return [str(part) for part in _parts(value)] if not isinstance(value, bool) else value
     if kind == "paths":
-        if isinstance(value, str) and not os.path.exists(_path(value)):
-            value = [part.strip(" '\"") for part in value.strip("[]").split(",")]  # fire leaves a/b,c/d as text
-        return [_path(part) for part in (value if isinstance(value, list | tuple) else [value])]
+        if isinstance(value, str) and not os.path.exists(_path(name, value)):
+            value = [part.strip("'\"") for part in _parts(value)]  # fire leaves a/b,c/d as text
+        return [_path(name, part) for part in (value if isinstance(value, list | tuple) else [value])]
     if kind == "path" and isinstance(value, str | int | float | os.PathLike) and not isinstance(value, bool):
-        return _path(value)
+        return _path(name, value)
     if isinstance(value, str) and kind is None and re.fullmatch(r"\d+([ x,]+\d+)+", value):
         value = [int(number) for number in re.findall(r"\d+", value)]
     if isinstance(value, str) and kind is None and re.fullmatch(r"[\d.]+(e[-+]?\d+)?", value, re.I):
@@ -76,7 +76,9 @@ def interpret(name: str, value: Any, spec: dict[str, Any]) -> Any:
 
 
 def _parts(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else str(value).strip("[]").split(",")
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [part.strip() for part in re.sub(r"^\[(.*)\]$", r"\1", str(value)).split(",")]
 
 
 def _typed(name: str) -> str | None:
@@ -91,14 +93,22 @@ def _typed(name: str) -> str | None:
 def _as_typed(name: str, value: Any, as_list: bool) -> Any:
     """The text on the command line, if this value came from there: fire reads 2024.10 as 2024.1 and a#b as a."""
     typed = _typed(name)
-    if typed and typed[0] not in ("'\"[(" if as_list else "'\""):
-        parsed = DefaultParseValue(typed)
-        if (parsed.replace("#", "::") if isinstance(parsed, str) else parsed) == value:
-            return typed
-    return value
+    if not typed:
+        return value
+    parsed = DefaultParseValue(typed)
+    if _as_monai_has(parsed) != value:
+        return value
+    is_literal = typed[0] in "'\"" or (as_list and typed[0] in "[(" and isinstance(parsed, list | tuple))
+    return parsed if is_literal else typed
 
 
-def _path(value: Any) -> str:
+def _as_monai_has(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_monai_has(inner) for inner in value]
+    return value.replace("#", "::") if isinstance(value, str) else value
+
+
+def _path(name: str, value: Any) -> str:
     path = os.path.expanduser(str(value))
     # MONAI's parser turns every # into ::, which real paths hardly ever hold.
-    return os.path.abspath(path if os.path.exists(path) else path.replace("::", "#"))
+    return os.path.abspath(path if os.path.exists(path) or "::" in (_typed(name) or "") else path.replace("::", "#"))

@@ -26,6 +26,7 @@ from rankwise.model.windows import SlidingWindow, usual_batch_size
 from rankwise.networks.heads import heads_of
 from rankwise.networks.tuned import use_cpu_kernels
 from rankwise.networks.weights import load_weights, read_weights
+from rankwise.plan import trust
 from rankwise.plan.build import build_network, build_transform, check_patch_size
 from rankwise.plan.plan import Plan
 from rankwise.runtime import resources
@@ -81,20 +82,27 @@ class Predictor:
         tta: bool = False,
         *,
         cpu_kernels: bool = True,
+        trust_code: bool = False,
     ) -> "Predictor":
         """Read a run's folder, a `model.pt`, a packed bundle or a cross-validation. A list of them is an ensemble.
 
         Args:
             tta: average over mirrorings, for up to 8 times the work.
             cpu_kernels: False leaves the network with torch's own kernels.
+            trust_code: import the modules that come with the model, or that its run names.
         """
-        for name, value in {"device": str(device), "precision": precision, "tta": tta}.items():
+        for name, value in {
+            "device": str(device),
+            "precision": precision,
+            "tta": tta,
+            "trust_code": trust_code,
+        }.items():
             stored.checked(name, value)
         resources.refuse_unusable_gpus(device)
         device = resources.choose_device(device)
         with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
             paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
-            plans, networks = zip(*(_read(path, settings) for path in paths), strict=True)
+            plans, networks = zip(*(_read(path, settings, trust_code) for path in paths), strict=True)
         if settings.get("tta") and not tta:
             warnings.warn("This model's own command predicts with tta. Pass tta=True for the same masks.", stacklevel=2)
         plan = plans[0]
@@ -183,8 +191,9 @@ class Predictor:
         return fingerprint.of_transforms([networks, parts, self.precision, self.flips, self.output_coding])
 
 
-def _read(path: Path, settings: stored.Settings) -> tuple[Plan, nn.Module]:
-    weights, plan = read_weights(path), Plan.beside(path)
+def _read(path: Path, settings: stored.Settings, trust_code: bool) -> tuple[Plan, nn.Module]:
+    trust.admit(path, settings, trust_code)
+    weights, plan = read_weights(path), Plan.beside(path, trust_code)
     if plan is None:
         raise UserError(
             f"{path} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "

@@ -2,8 +2,6 @@
 
 import re
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,10 +10,12 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from rankwise import schema
+from rankwise.archive import unpack
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.plan import chain
 from rankwise.plan.plan import Plan
+from rankwise.text import unquoted
 
 Settings = dict[str, Any]
 OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta")
@@ -49,8 +49,13 @@ def find(models: Sequence[Any], cleanup: ExitStack) -> tuple[list[Path], Setting
 
 
 def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
+    if path.is_file() and path.suffix.lower() == ".zip":
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=f"{path.name[:100]}."))
+        if not ((bundle := unpack(path, Path(folder))) / "models").is_dir():
+            raise UserError(f"{path} is no packed bundle: it should hold one folder, with models/ in it.")
+        return _find(bundle, cleanup)
     if path.is_file():
-        return _find(_unpacked(path, cleanup), cleanup) if path.suffix.lower() == ".zip" else ([path], {})
+        return [path], {}
     if (path / "configs" / "inference.json").is_file():
         return _packed(path)
     for weights in (path / "models" / "model.pt", path / "model.pt"):
@@ -59,20 +64,6 @@ def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
     if folds := sorted(fold for fold in path.glob("fold_*") if re.fullmatch(r"fold_\d+", fold.name)):
         return _cross_validated(path, folds)
     raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
-
-
-def _unpacked(path: Path, cleanup: ExitStack) -> Path:
-    """The models and configs of a packed bundle, without its code, in a folder that lasts until they are read."""
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=f"{path.name[:100]}.")))
-    try:
-        with zipfile.ZipFile(path) as archive:
-            wanted = r"[^/]+/(models|configs)/.*\.(pt|json)"
-            archive.extractall(folder, [name for name in archive.namelist() if re.fullmatch(wanted, name)])
-    except (OSError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from error
-    if len(bundles := list(folder.iterdir())) != 1:
-        raise UserError(f"{path} is no packed bundle: it should hold one folder, with models/ in it.")
-    return bundles[0]
 
 
 def _packed(root: Path) -> tuple[list[Path], Settings]:
@@ -86,7 +77,9 @@ def _packed(root: Path) -> tuple[list[Path], Settings]:
     if config["plan"] or not all(inside):
         raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
     if isinstance(config["largest_component"], str):
-        config["largest_component"] = config["largest_component"].split(",")
+        config["largest_component"] = unquoted(config["largest_component"]).split(",")
+    else:
+        config["largest_component"] = unquoted(config["largest_component"])
     settings = {name: checked(name, config[name]) for name in OPTIONS}
     settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
     return [root / found[1] for found in inside if found], settings

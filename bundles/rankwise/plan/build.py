@@ -11,14 +11,17 @@ from torch import nn
 
 from rankwise.errors import UserError
 from rankwise.plan.chain import DTYPES, arithmetic
+from rankwise.plan.lookup import find_class, full_name
 from rankwise.plan.nnunet import patch_divisors
 from rankwise.plan.plan import Plan
+from rankwise.plan.trust import REMEDY
 
 logger = logging.getLogger(__name__)
 
 
 def locate_class(target: str) -> Any:
-    return locate(target if "." in target else ConfigComponent({"_target_": target}).resolve_module_name())
+    """For a config's target. It imports whatever is named, so never give it a plan's."""
+    return locate(full_name(target))
 
 
 def _instantiate(spec: Any) -> Any:
@@ -31,11 +34,10 @@ def _instantiate(spec: Any) -> Any:
     if "_target_" not in spec:
         return arguments
     target = spec["_target_"]
-    kind = locate_class(target)
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+    if (kind := find_class(str(target), nn.Module)) is None:
         raise UserError(
             f"The plan's network needs {target}, which is not an importable torch.nn.Module class. Put its module on "
-            "PYTHONPATH, or add the overlay that defines network_def."
+            f"PYTHONPATH, or add the overlay that defines network_def. {REMEDY}"
         )
     try:
         return kind(**arguments)
@@ -72,11 +74,12 @@ def build_transform(spec: dict[str, Any], plan: Plan) -> Transform:
         return part
 
     arguments = value({key: inner for key, inner in spec.items() if key != "_target_"})
-    if (kind := locate_class(str(target))) is None:
-        raise refuse("its module cannot be imported, so put that on PYTHONPATH")
+    if (kind := find_class(str(target), Transform)) is None:
+        raise refuse(
+            "a plan builds only MONAI Transform classes, whose module is on PYTHONPATH or has --trust_code true"
+        )
     # MONAI's readers and writers call whatever class their arguments name.
-    is_transform = isinstance(kind, type) and issubclass(kind, Transform)
-    if not is_transform or any(base.__module__.startswith("monai.transforms.io") for base in kind.__mro__):
+    if any(base.__module__.startswith("monai.transforms.io") for base in kind.__mro__):
         raise refuse("a plan builds only MONAI Transform classes, and no reader or writer")
     try:
         return kind(**arguments)

@@ -11,6 +11,7 @@ from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.files import read_json, write_text
 from rankwise.plan import chain as chains
+from rankwise.plan import trust
 
 FORMAT_VERSION = 2
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
@@ -78,7 +79,8 @@ class Plan:
         write_text(path, self.text())
 
     @classmethod
-    def load(cls, path: Path) -> "Plan":
+    def load(cls, path: Path, trust_code: bool = False) -> "Plan":
+        """With `trust_code`, the modules that it names are imported, even from its run's folder."""
         content = read_json(path)
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -91,6 +93,8 @@ class Plan:
         plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
         if fault := plan._inconsistency():
             raise UserError(f"The plan {path} is inconsistent: {fault}.")
+        if trust_code or any(Path(path).parent.glob("*.pt*")):  # else it is a plan on its own, and no run's
+            trust.admit(Path(path), [plan.network, plan.chain], trust_code)
         return plan
 
     def _inconsistency(self) -> str | None:
@@ -108,10 +112,11 @@ class Plan:
         return None
 
     @classmethod
-    def beside(cls, weights: str | Path) -> "Plan | None":
+    def beside(cls, weights: str | Path, trust_code: bool = False) -> "Plan | None":
         path = Path(weights).with_name("plan.json")
         if not path.is_file():
             return None
-        plan = cls.load(path)
+        plan = cls.load(path, trust_code)
+        trust.admit(path, [], trust_code)  # whatever the weights are called
         plan.has_weights = True
         return plan

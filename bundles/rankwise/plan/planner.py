@@ -17,7 +17,7 @@ from rankwise.data.labels import Labels
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.networks.weights import Weights, read_weights
-from rankwise.plan import chain
+from rankwise.plan import chain, trust
 from rankwise.plan.plan import Plan
 from rankwise.runtime import world
 from rankwise.runtime.job import Job
@@ -55,6 +55,12 @@ def are_sided(names: Iterable[str]) -> bool:
 
 def checkpoints(options: Options) -> list[str]:
     return list(options.checkpoint or [str(Path(options.bundle_root, "models", "model.pt"))])
+
+
+def trusts(options: Options, file: str) -> bool:
+    """Whether the code that comes with a file may run. That of the running bundle does anyway."""
+    root = Path(options.bundle_root)
+    return options.trust_code or (root.is_absolute() and trust.folder_of(Path(file)) == root.resolve())
 
 
 class Planner:
@@ -95,7 +101,8 @@ class Planner:
 
     def _stored(self) -> Plan | None:
         first, own = checkpoints(self.options)[0], getattr(self.rules, "bundle", "")
-        plan = Plan.load(Path(self.options.plan)) if self.options.plan else Plan.beside(first)
+        trusted = trusts(self.options, self.options.plan or first)
+        plan = Plan.load(Path(self.options.plan), trusted) if self.options.plan else Plan.beside(first, trusted)
         # A name that is not ours is a user's copy, which may be of any bundle.
         if plan and self.task != "train" and plan.bundle != own and chain.stock(plan.bundle) and chain.stock(own):
             remedy = f"Use the {self.task}.json of {plan.bundle}." if plan.labels else "Fine-tune it with --pretrained."
@@ -170,7 +177,7 @@ class Planner:
 
     def _adopt_pretrained(self, plan: Plan) -> None:
         if path := self.options.pretrained:
-            source = Plan.beside(path)
+            source = Plan.beside(path, trusts(self.options, path))
             self.rules.adopt(plan, read_weights(path), source)
             plan.has_weights = source is not None
 

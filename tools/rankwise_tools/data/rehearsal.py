@@ -14,7 +14,9 @@ from rankwise import schema
 from rankwise.data import brats, layouts
 from rankwise.errors import UserError
 from rankwise.runtime import failure, logs
+from rankwise.text import quoted
 from rankwise_tools import catalogue
+from rankwise_tools.arguments import as_override
 
 
 def guess_bundle(data: str | None, datalist: str | None) -> str:
@@ -41,10 +43,10 @@ def rehearse(
     """The config's parser, with its options checked. Whatever goes wrong in the block is told by its first cause."""
     if not isinstance(data, str) and (data is not None or not bundle):  # with a bundle, a datalist may do
         raise UserError("No data was given. Name the dataset's folder.")
-    values = {name: _value(name, typed) for name, typed in overrides.items()}
-    datalist = values.get("datalist") if isinstance(values.get("datalist"), str) else None
+    values = {name: _value(name, as_override(name, typed)) for name, typed in overrides.items()}
+    datalist = overrides.get("datalist") if isinstance(overrides.get("datalist"), str) else None
     files = catalogue.config_files(bundle or guess_bundle(data, datalist), "train", quick, overlay)
-    values |= {"device": "cpu"} | ({"dataset_dir": os.path.abspath(os.path.expanduser(data))} if data else {})
+    values |= {"device": "cpu"} | ({"dataset_dir": quoted(os.path.abspath(os.path.expanduser(data)))} if data else {})
     for name in ("monai.bundle.scripts", "monai.bundle.workflows"):  # they would list their arguments
         logging.getLogger(name).setLevel(logging.ERROR)
     try:

@@ -18,7 +18,7 @@ from typing import Any
 
 from rankwise.runtime.pulse import EXIT_STOPPED, STOP_SIGNALS
 from rankwise_tools import catalogue
-from rankwise_tools.arguments import as_flags, count
+from rankwise_tools.arguments import as_flags, as_override, count
 
 # After one rank has failed, how long the others may take to leave by themselves.
 GRACE_SECONDS = 10.0
@@ -39,7 +39,7 @@ def bundle_command(configs: Sequence[str], overrides: dict[str, Any]) -> list[st
         "monai.bundle",
         "run",
         f"--config_file={list(configs)!r}",
-        *as_flags(overrides),
+        *as_flags({name: as_override(name, value) for name, value in overrides.items()}),
     ]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.files import read_json, sha256
+from rankwise.text import quoted
 from rankwise_tools import catalogue
 from rankwise_tools.running.launch import bundle_command
 
@@ -101,7 +102,7 @@ class Study:
 
 
 def _as_list(texts: list[str]) -> str:
-    return json.dumps(texts, ensure_ascii=False)  # double quotes, which stay readable inside the shell's single ones
+    return json.dumps(quoted(texts), ensure_ascii=False)  # double quotes stay readable inside the shell's single ones
 
 
 def read_experiments(path: Path) -> dict[str, dict[str, Any]]:

@@ -81,7 +81,7 @@ class Checks:
             config_file=str(self.inference),
             dataset_dir="images",
             output_dir="predictions",
-            modality=[name.lstrip("$@%") for name in plan["channels"]] if len(plan["channels"]) > 1 else None,
+            modality=[_literal(name) for name in plan["channels"]] if len(plan["channels"]) > 1 else None,
         )
         result: Any = nib.load("predictions/generated.nii.gz")
         if result.shape != image.shape[:3] or not np.allclose(result.affine, affine, atol=1e-4):
@@ -89,6 +89,11 @@ class Checks:
         if strange := set(np.unique(result.dataobj).tolist()) - set(plan["labels"]["values"]):
             raise ValueError(f"the prediction holds the unknown labels {sorted(strange)}")
         return None
+
+
+def _literal(text: str) -> str:
+    """An expression that gives `text`, with no sign in it that MONAI would act on."""
+    return "$'" + "".join(f"\\U{ord(letter):08x}" for letter in text) + "'"
 
 
 def _cause(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.model.preprocessing import Preprocessing
 from rankwise.networks.heads import heads_of
+from rankwise_tools.arguments import switch
 from rankwise_tools.sharing.trained import Trained, find_models
 
 TOLERANCE = 1e-3  # as a share of the largest logit
@@ -61,13 +62,14 @@ def _onnx(network: nn.Module, example: Tensor, model: Trained) -> Converted:
 FORMATS = {"torchscript": ("model.ts", _torchscript), "onnx": ("model.onnx", _onnx)}
 
 
-def export(run: str, output_dir: Any = None, format: Any = None) -> None:
+def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any = False) -> None:
     """Write model.ts and model.onnx, each checked against the network. They take one preprocessed patch.
 
     Args:
         run: the output_dir of a training run or of `rankwise folds`, or an unpacked bundle.
         output_dir: left out, the files go beside model.pt.
         format: torchscript or onnx; left out, both.
+        trust_code: run the code and the config that come with a run from elsewhere.
     """
     if format is not None and format not in FORMATS:
         raise UserError(f"--format cannot be {format!r}. Set it to {' or '.join(FORMATS)}.")
@@ -76,7 +78,7 @@ def export(run: str, output_dir: Any = None, format: Any = None) -> None:
     formats = [format] if format else list(FORMATS)
     if "onnx" in formats and not all(map(importlib.util.find_spec, ONNX_PACKAGES)):
         raise UserError(f"ONNX needs `pip install {' '.join(ONNX_PACKAGES)}`. Or pass --format torchscript.")
-    models = find_models(run)
+    models = find_models(run, switch("trust_code", trust_code))
     for model in models:
         folder = Path(output_dir, model.folder.name if len(models) > 1 else "") if output_dir else model.weights.parent
         with torch.no_grad(), warnings.catch_warnings(), model.importable():

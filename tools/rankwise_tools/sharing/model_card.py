@@ -36,7 +36,7 @@ def _version(distribution: str) -> str:
 
 def _inert(text: str) -> str:
     """MONAI parses metadata as a config, in which these signs start an expression, a reference or a macro."""
-    return re.sub(r"@(?=#|::)", "@ ", f" {text}" if text.startswith(("$", "@", "%")) else text)
+    return re.sub(r"([@%])(?=#|::)", r"\1 ", f" {text}" if text.startswith(("$", "@", "%")) else text)
 
 
 def _outputs(plan: Plan) -> list[str]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
+from rankwise.plan.trust import REMEDY
+from rankwise.text import unquoted
 
 PROVIDED = {"rankwise", "monai", "torch", "numpy", "ignite", *sys.stdlib_module_names}
 
@@ -53,7 +55,9 @@ class Code:
             is_target = place.endswith("_target_") and re.fullmatch(r"\w+(\.\w+)+", text)
             for name in [text] if is_target else [name for name, _ in _config_imports(text)]:
                 if not self._add(name):
-                    raise UserError(f"The run uses {name}, whose source was not found. Put its folder on PYTHONPATH.")
+                    raise UserError(
+                        f"The run uses {name}, whose source was not found. Put its folder on PYTHONPATH. {REMEDY}"
+                    )
 
     def _add(self, name: str) -> bool:
         """Add the modules along a dotted name, and all that they import. Return whether the first was found."""
@@ -112,7 +116,8 @@ class Code:
                 return result
             if pairs := _config_imports(value):
                 return None if pairs[0][1] in own else value
-            for known_as, id in ids.items() if isinstance(value, str) and value.startswith("$") else ():
+            is_code = isinstance(value, str) and value.startswith("$") and unquoted(value) == value
+            for known_as, id in ids.items() if is_code else ():
                 value, count = re.subn(rf"(?<![\w.@:#'\"]){re.escape(known_as)}\b(?!=[^=])", f"@{id}", value)
                 used.update([known_as] if count else [])
             return value

@@ -16,14 +16,17 @@ from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.files import read_json, size_text
 from rankwise.plan import chain
+from rankwise.text import unquoted
 from rankwise_tools import catalogue
+from rankwise_tools.arguments import switch
 from rankwise_tools.sharing import model_card
 from rankwise_tools.sharing.own_code import Code, texts_in
 from rankwise_tools.sharing.packed_configs import packed_configs
 from rankwise_tools.sharing.trained import Trained, find_models
 
-# An absolute path, as a whole value or as a string in an expression. `@bundle_root + '/models'` is none.
-ABSOLUTE_PATH = re.compile(r"""(?:^|(?<!\+)(?<!\+ )['"])(?:file://)?~?/[\w.-]+/""")
+# An absolute path anywhere in a string. A URL's path is none, and neither is what continues an expression's value.
+ABSOLUTE_PATH = re.compile(r"(?:(?<![\w./)\]}*])|://+)/[\w.-]+/|\b[A-Za-z]:\\\w")
+CONTINUED = re.compile(r"""[\w)\]]\s*\+\s*f?['"]/|\w://(?!/)""")
 
 
 def pack(
@@ -35,6 +38,7 @@ def pack(
     description: Any = None,
     bundle: Any = None,
     overlay: Any = None,
+    trust_code: Any = False,
 ) -> None:
     """Make a self-contained bundle of a run, or of all folds of a cross-validation.
 
@@ -47,6 +51,7 @@ def pack(
         description: a sentence about the model.
         bundle: the bundle that it was trained with, if that has moved.
         overlay: a config file with changes for the packed bundle.
+        trust_code: run and pack the code that comes with a run from elsewhere.
     """
     given = {"name": name, "version": version, "authors": authors, "description": description}
     for flag, value in {**given, "output": output, "bundle": bundle, "overlay": overlay}.items():
@@ -58,7 +63,7 @@ def pack(
         raise UserError(f"{given['name']!r} cannot be a bundle's name. Pass a --name of letters, digits, _ and -.")
     if not re.fullmatch(r"\d+\.\d+\.\d+", given.get("version", "")):
         raise UserError(f"--version cannot be {version!r}. Give three numbers, such as 1.0.0.")
-    models = find_models(run)
+    models = find_models(run, switch("trust_code", trust_code))
     _check_models(models)
     contents = _contents(models, _source_bundle(models[0], bundle), given, overlay)
     try:
@@ -125,9 +130,10 @@ def _contents(
     written = {**configs, **{path: {"network": plan.network, "chain": plan.chain} for path, plan in plans.items()}}
     code = Code(models[0].python_path)
     code.add_config(written)
-    _refuse_leaks(models, written, code)
+    template = read_json(bundle / "configs" / "metadata.json")
+    _refuse_leaks(models, {**written, "metadata.json": template}, code)
     found = model_card.measured(models)
-    metadata = model_card.metadata(read_json(bundle / "configs" / "metadata.json"), models, found, code.packages, given)
+    metadata = model_card.metadata(template, models, found, code.packages, given)
     configs = {**{name: code.after_search_path(config) for name, config in configs.items()}, "metadata.json": metadata}
     package = Path(rankwise.__file__).parent
     components = [path for path in package.rglob("*") if path.suffix in (".py", ".json")]
@@ -157,9 +163,11 @@ def _refuse_leaks(models: Sequence[Trained], configs: dict[str, Any], code: Code
     private = "|".join(map(re.escape, {text for model in models for text in _private_texts(model)})) or "(?!)"
     pattern = re.compile(rf"(?<![A-Za-z0-9])({private})(?![A-Za-z0-9])")
     for place, text in texts_in(configs):
-        if ABSOLUTE_PATH.search(text) or pattern.search(text):
+        both = f"{place} {unquoted(text)}"  # a key can be a path too
+        if ABSOLUTE_PATH.search(CONTINUED.sub("_", both)) or pattern.search(unquoted(text)):
             file, _, id = place.partition("#")
-            remedy = "Edit the run's plan." if file.endswith("plan.json") else "Replace it with --overlay FILE."
+            is_edited = file.endswith(("plan.json", "metadata.json"))
+            remedy = "Edit that file, and pack again." if is_edited else "Replace it with --overlay FILE."
             raise UserError(f"In {file}, {id} would reveal a local path or a case's name: {text!r}. {remedy}")
     for path in code.files.values():
         if leak := pattern.search(path.read_text("utf-8", "replace")):

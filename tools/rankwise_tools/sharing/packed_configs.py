@@ -10,6 +10,7 @@ from monai.bundle import ConfigParser
 from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.files import read_json
+from rankwise.text import quoted
 from rankwise_tools import catalogue
 from rankwise_tools.sharing.own_code import texts_in
 from rankwise_tools.sharing.trained import Trained
@@ -23,7 +24,7 @@ LOCAL = {
     *("fold", "group_pattern", "modality", "label_coding", "cache_mode", "device", "precision", "compile"),
     *("num_workers", "resume", "checkpoint_interval_seconds", "max_minutes", "hang_timeout_seconds", "profile_steps"),
     *("backend", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "displayable_configs"),
-    *("amp", "channels_last", "cpu_kernels", "is_not_rank0"),
+    *("amp", "channels_last", "cpu_kernels", "is_not_rank0", "trust_code"),
     *("train", "validate", "options", "check_options", "initialize", "run", "finalize"),
 }
 # What inference must do as validation did.
@@ -51,9 +52,12 @@ def _references(tree: Any) -> set[str]:
 
 def _training(base: Config, model: Trained, overlay: str | None) -> Config:
     ran = _tidy(model.run.get("config", {}))
-    ran |= {name: value for name, value in model.options.items() if name in base}
+    is_text = {
+        name for name in ran.keys() & OPTIONS.keys() if "format" in OPTIONS[name]
+    }  # the parser has changed those
+    ran |= {name: quoted(value) for name, value in model.options.items() if name in base or name in is_text}
     config = {**base, **{id: value for id, value in ran.items() if id not in LOCAL | PATHS}}
-    config |= model.chosen
+    config |= {name: quoted(value) for name, value in model.chosen.items()}
     for group in ("train", "validate"):  # the rest of these is wiring, a host's cases or the user's handlers
         config[group] = base[group] | {
             id: part for id, part in ran.get(group, {}).items() if id in PREDICTING + METRICS

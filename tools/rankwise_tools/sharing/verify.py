@@ -2,16 +2,14 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 from rankwise import schema
+from rankwise.archive import unpack
 from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise_tools import catalogue
@@ -29,26 +27,12 @@ def verify(bundle_or_zip: str, monai_schema: Any = None) -> None:
     with tempfile.TemporaryDirectory(prefix="rankwise-verify-") as name:
         scratch, source = Path(name), Path(bundle_or_zip).expanduser()
         is_packed = source.is_file() or source.suffix == ".zip"
-        bundle = _unzip(source, scratch / "unpacked") if is_packed else catalogue.find(str(source))
+        (scratch / "unpacked").mkdir()
+        bundle = unpack(source, scratch / "unpacked") if is_packed else catalogue.find(str(source))
         check_files(bundle, is_trained=is_packed or (bundle / "models").exists())
         print("ok       files and schemas", flush=True)
         _run_checks(bundle, scratch, [str(Path(monai_schema).absolute())] if monai_schema else [])
     print(f"{bundle.name} passed.")
-
-
-def _unzip(path: Path, folder: Path) -> Path:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = [entry for entry in archive.infolist() if not entry.filename.startswith("__MACOSX")]
-            places = [Path(entry.filename) for entry in entries]
-            if len({place.parts[:1] for place in places}) != 1 or any(p.anchor or ".." in p.parts for p in places):
-                raise UserError(f"{path} must hold one folder, with everything inside it. Pack it again.")
-            if sum(entry.file_size for entry in entries) > shutil.disk_usage(folder.parent).free:
-                raise UserError(f"{path} does not fit in {folder.parent.parent}. Set TMPDIR to a larger disk.")
-            archive.extractall(folder, entries)
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"Cannot unpack {path}: {error}. Check the path, or fetch the file again.") from None
-    return folder / places[0].parts[0]
 
 
 def check_files(bundle: Path, is_trained: bool) -> None:

@@ -15,6 +15,7 @@ import rankwise
 from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.files import read_json
+from rankwise.plan import trust
 from rankwise.report.metrics import MetricsLog, Record, read_records
 from rankwise.report.scores import describe
 from rankwise.runtime import world
@@ -70,6 +71,7 @@ class MetricsWriter:
         start |= state.tuning["chosen"]
         run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
         owned.write_json(job.output_dir / "run.json", {**run, **job.provenance})
+        trust.remember(job.output_dir / "run.json", job.provenance, trainer.plan.network)
 
     def _after_epoch(self, trainer: Trainer) -> None:
         if metrics := trainer.state.recorded:  # those of training

@@ -9,7 +9,7 @@ from rankwise.model.stored import refuse_other_preprocessing
 from rankwise.networks.weights import load_weights, read_weights
 from rankwise.plan.build import build_network
 from rankwise.plan.plan import Plan
-from rankwise.plan.planner import checkpoints
+from rankwise.plan.planner import checkpoints, trusts
 from rankwise.train.engine.evaluator import EvaluationEvents, Evaluator
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class CheckpointLoader:
 
     @staticmethod
     def _member(evaluator: Evaluator, path: str) -> nn.Module:
-        plan, own = evaluator.plan, Plan.beside(path)
+        plan, own = evaluator.plan, Plan.beside(path, trusts(evaluator.job.options, path))
         if own:
             refuse_other_preprocessing(plan, own, path)
         if own is None or own.network == plan.network:
