@@ -12,7 +12,6 @@ import torch
 from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.data import MetaTensor
-from rankwise.config import parser
 
 import harness
 import rankwise
@@ -22,6 +21,7 @@ from rankwise.errors import user_error_in
 from rankwise.plan import chain
 from rankwise.plan.build import build_transform
 from rankwise.report import slices
+from rankwise.runtime.options import Options
 from rankwise_tools import catalogue
 from rankwise_tools.data.phantoms import save
 from rankwise_tools.sharing.pack import pack
@@ -46,12 +46,16 @@ def shipped(bundle="dynunet_ddp", task="train"):
     return json.loads((catalogue.find(str(bundle)) / f"configs/{task}.json").read_text())
 
 
+def describe(component):
+    return rankwise.Job(Options(output_dir=".", bundle_root="."), "train").describe(component)
+
+
 def configured(added, plan=PLAN, **more):
     """The bundle's `preprocessing` with steps added, and the chain that training would record for it."""
     config = shipped()["preprocessing"]
     config["transforms"] += added
     ids = {"active_plan": "$plan", "preprocessing": config, "record": "$@preprocessing.recorded(describe)", **more}
-    built = ConfigParser(ids, globals={"plan": plan, "torch": torch, "describe": parser.describe})
+    built = ConfigParser(ids, globals={"plan": plan, "torch": torch, "describe": describe})
     return built.get_parsed_content("preprocessing"), json.loads(json.dumps(built.get_parsed_content("record")))
 
 
@@ -499,7 +503,7 @@ def test_pack_takes_validations_chain_and_an_overlays_edit_of_it(edited_run, tmp
 @pytest.mark.slow
 def test_random_preprocessing_in_training_is_the_same_on_any_number_of_ranks(dataset, reference_run, tmp_path):
     noise = {"_target_": "RandGaussianNoised", "keys": "image", "prob": 1, "std": 1}
-    overlay = {"train#dataset#transform": {"_target_": "Compose", "transforms": ["@preprocessing", noise]}}
+    overlay = {"train#preprocessing": {"_target_": "Compose", "transforms": ["@preprocessing", noise]}}
     runs = [
         harness.train(dataset, tmp_path / f"{n}", overlay=overlay, epochs=1, ranks=n).succeed().folder for n in (1, 2)
     ]
@@ -522,5 +526,5 @@ def test_a_model_of_another_bundle_is_sent_there(trained_with, given_to, task, n
     plan = replace(PLAN, bundle=trained_with, labels=None if "pretrain" in trained_with else LABELS)
     plan.save(tmp_path / "plan.json")
     options = rankwise.read_options(checkpoint=str(tmp_path / "model.pt"))
-    planner = rankwise.Planner(options, None, rankwise.NnUNetRules(options, given_to), task)
+    planner = rankwise.Planner(options, rankwise.Data(options), rankwise.NnUNetRules(options, given_to), task)
     assert named in refusal(planner.plan) if named else planner.plan() == plan

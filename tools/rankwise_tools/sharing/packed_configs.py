@@ -83,8 +83,7 @@ def _import_ids(config: Config) -> set[str]:
 
 def _inference(config: Config, base: Config, training: Config, needs_network_def: bool) -> Config:
     before, ran = (
-        side | {id: part for id, part in side["validate"].items() if part != f"@{id}" and id != "preprocessing"}
-        for side in (base, training)
+        side | {id: part for id, part in side["validate"].items() if part != f"@{id}"} for side in (base, training)
     )
     ids = {*PREDICTING, *_import_ids(training)}
     config = config | {id: ran[id] for id in sorted(ids) if id in ran and ran[id] != before.get(id)}
