@@ -86,7 +86,7 @@ def test_predictions_inside_the_input_folder_are_no_cases(tmp_path):
 
 def test_channels_are_matched_to_the_models_by_name(tmp_path):
     touch(tmp_path, "imagesTs/a_0000.nii", "imagesTs/a_0001.nii")
-    (tmp_path / "dataset.json").write_text('{"channel_names": {"1": "T2", "0": "ADC"}}')
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"1": "T2", "0": "ADC", "remark": "checked"}}')
     assert listing_for(tmp_path, channels=["T2", "adc"]).cases[0].channels == [1, 0]
 
 

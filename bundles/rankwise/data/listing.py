@@ -69,8 +69,7 @@ class Listing:
     def channels(self) -> list[str] | None:
         names = self.description.get("channel_names") or self.description.get("modality")
         if isinstance(names, dict):
-            numbered = all(key.isdigit() for key in names)
-            names = [names[key] for key in (sorted(names, key=int) if numbered else names)]
+            names = [names[key] for key in sorted(filter(str.isdigit, names), key=int) or names]  # others are remarks
         names = [names] if isinstance(names, str) else names or ()
         # A stray space or full stop after CT would change how it is normalised.
         return [unicodedata.normalize("NFKC", str(name)).strip().rstrip(".") for name in names] or None
