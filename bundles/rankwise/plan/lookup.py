@@ -4,7 +4,6 @@ import ast
 import importlib.util
 import sys
 from collections.abc import Iterator
-from functools import reduce
 from importlib.machinery import PathFinder
 from pathlib import Path
 from pydoc import locate
@@ -28,7 +27,7 @@ def find_class(target: str, base: type) -> Any:
     modules = list(_modules(name))
     if modules and modules[-1][0] not in sys.modules:
         _, origin, folders = modules[0]
-        if folder := trust.data_folder_of([Path(home) for home in folders or [origin] if home]):
+        if folder := trust.data_folder_of([Path(home) for home in folders or [origin or ""] if home]):
             raise UserError(f"{target} would import code that may have come with the run {folder}. {trust.REMEDY}")
     kind = locate(name) if _derives(name, base, set()) else None
     return kind if isinstance(kind, type) and issubclass(kind, base) else None
@@ -57,7 +56,9 @@ def _derives(name: str, base: type, seen: set[str]) -> bool:
     if name.startswith("rankwise."):  # which has modules that only its own finder knows
         found = locate(name)
     elif module in sys.modules:
-        found = reduce(lambda owner, part: getattr(owner, part, None), parts, sys.modules[module])
+        found = sys.modules[module]
+        for part in parts:
+            found = getattr(found, part, None)
     elif parts and origin and origin.endswith(".py") and Path(origin).is_file():
         package = module if folders else module.rpartition(".")[0]
         meanings = _meanings(ast.parse(Path(origin).read_bytes(), origin), parts[0], module, package)
