@@ -153,7 +153,7 @@ class Data:
         if self.kind == "brats":
             coding = self.options.label_coding
             if coding == "auto":
-                coding = brats.recognise_coding(self.listing, values, self.model.labels and self.model.labels.coding)
+                coding = brats.recognise_coding(self.listing, values, getattr(self.model.labels, "coding", None))
             found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
         elif self.model.labels and self.listing.description.get("labels"):
             theirs = Labels.of_dataset(self.listing.description, ())

@@ -146,7 +146,7 @@ def _recoding(made: Labels, named: Labels) -> Callable[[np.ndarray], np.ndarray]
         return None
     new = dict(zip(made.values, matched.values, strict=False))
     if made.paint and matched.paint:
-        painted = dict(map(tuple, matched.paint))
+        painted = {pair[0]: pair[1] for pair in matched.paint}
         new = {0: 0, **{value: painted[output] for output, value in made.paint}}
 
     def recode(array: np.ndarray) -> np.ndarray:
