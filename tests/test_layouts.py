@@ -231,8 +231,6 @@ def test_a_list_beside_folders_keeps_its_test_cases_out(files, tmp_path):
         ("cases.csv", "scan,truth,split\n" + ROWS, "no column named image"),
         ("cases.csv", "image,label,subset\n" + ROWS, "'subset' .* marks test rows"),
         ("cases.csv", "image,label,mask\na.nii,b.nii,c.nii\n", "two labels, b.nii and c.nii"),
-        ("cases.csv", "image,label,patient\na.nii,b.nii,张三\n".encode("gbk"), "Save it as UTF-8"),
-        ("cases.csv", b"\xef\xbb\xbfpatient,image,label\nJos\xe9,a.nii,b.nii\n", "Save it as UTF-8"),
         ("cases.json", JSON[:-1] + ",}", "cases.json is not valid JSON"),
         ("cases.json", JSON.replace('"', "'"), "cases.json is not valid JSON"),
         ("cases.json", JSON.replace('"test"', '"training"'), "'training' has two values"),
@@ -294,10 +292,16 @@ def test_short_files_in_the_promised_encodings(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("word", "encoding"), [("李", "gbk"), ("CT肝脏", "gbk"), ("김철수", "cp949"), ("Иванов", "cp1251")]
 )
-def test_other_encodings_are_refused(word, encoding, tmp_path):
+def test_no_code_page_is_assumed_in_silence(word, encoding, tmp_path, caplog):
     (tmp_path / "text").write_bytes(("a.nii,a\n" * 30_000 + f"b.nii,{word}\n").encode(encoding))
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        read_text(tmp_path / "text")
+    last = read_text(tmp_path / "text").splitlines()[-1]
+    assert f"as in {last!r}. If that is garbled, save it as UTF-8" in caplog.text
+
+
+def test_a_chinese_table_in_gbk(tmp_path):
+    text = "image,label,patient\n" + "".join(f"图像/病例{n}.nii,标签/病例{n}.nii,患者{n}\n" for n in range(6))
+    (tmp_path / "text").write_bytes(text.encode("gbk"))
+    assert read_text(tmp_path / "text") == text
 
 
 def named(*names, **fields):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import uuid
@@ -16,14 +17,15 @@ from rankwise.errors import UserError
 from rankwise.limits import MOST_JSON_DEPTH
 
 PARTIAL_SUFFIX = ".partial"
-# Given more to choose from, chardet takes short Western files for Baltic or Cyrillic, and Chinese ones for Western.
+# Given more to choose from, chardet takes short Western files for Baltic or Cyrillic.
 ENCODINGS = (
     "ascii",
     "cp1252",
+    "gb18030",
     *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")),
 )
-# Nearly any bytes are valid Windows-1252, but its languages have no words of only accents and signs, or bits of UTF-8.
-GARBLED = re.compile(r"[¡-ÿ]{4}|(?<![a-zA-Z¡-ÿ])[¡-ÿ]{2,}(?![a-zA-Z¡-ÿ])|Ã[¡-¿]|^ï»¿")
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -73,7 +75,7 @@ def write_json(path: Path, value: Any, indent: int = 2) -> None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or Windows-1252. Other encodings are refused."""
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, Windows-1252, or GBK."""
     refusal = f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (in Excel, as CSV UTF-8)."
     try:
         raw = path.read_bytes().rstrip(b"\x1a")
@@ -83,8 +85,9 @@ def read_text(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except (UnicodeError, LookupError) as error:
         raise UserError(refusal) from error
-    if encoding == "Windows-1252" and GARBLED.search(text):
-        raise UserError(refusal)
+    if not str(encoding).lower().startswith(("utf", "ascii")):  # nothing in a file says which code page it is in
+        line = next((line for line in text.splitlines() if not line.isascii()), "")
+        logger.warning("%s is read as %s, as in %r. If that is garbled, save it as UTF-8.", path, encoding, line[:200])
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
