@@ -10,6 +10,11 @@ BATCH_DICE = {"loss#enabled": True, "loss#loss#batch": True}
 MONAI_DICE = {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True}
 
 
+def outputs(folder):
+    """The name of an event file goes on with the time and the process."""
+    return [name.partition(".tfevents.")[0] for name in files_in(folder)]
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -28,7 +33,7 @@ def test_same_losses_scores_and_files(dataset, reference_run, tmp_path, flags):
     ours, theirs = (records(folder, "validation") for folder in (tmp_path, reference_run))
     assert [record["cases"] for record in ours] == [2, 2]  # fewer than ranks, and still counted once each
     assert [r["mean_dice"] for r in ours] == pytest.approx([r["mean_dice"] for r in theirs], abs=2e-3)
-    assert files_in(tmp_path) == files_in(reference_run)
+    assert outputs(tmp_path) == outputs(reference_run)
     assert job.output.count("Batch: global 4") == 1
     assert "Key metric" not in job.output
 
@@ -93,4 +98,4 @@ def test_evaluation_is_the_same_on_one_and_three_ranks(dataset, reference_run, t
     assert table == (tmp_path / "3/cases.csv").read_text()
     assert table.splitlines()[0] == "case,class,dice,hd95,surface_dice"
     assert len(table.splitlines()) == 1 + 10 * 2
-    assert files_in(tmp_path / "1") == files_in(tmp_path / "3")
+    assert outputs(tmp_path / "1") == outputs(tmp_path / "3")
