@@ -95,10 +95,21 @@ def test_a_moved_folder_is_collected_and_an_extended_fold_scored_again(crossed, 
     assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
     harness.train(recipe["dataset_dir"], root / "fold_1", fold=1, epochs=3).succeed()
     assert "have not finished: fold_1." in folds("--collect", output_dir=root).wait().error
-    folds(folds=1, output_dir=root, **recipe | {"epochs": 3}).succeed()
+    job = folds(folds=1, output_dir=root, **recipe | {"epochs": 3}).succeed()
+    assert "not of one recipe. From fold_0 to fold_1, epochs was 2 and is now 3." in job.output
+    assert "not of one recipe" not in crossed.output
     summary, last = read_json(root / "summary.json"), records(root / "fold_1", "validation")[-1]
     assert (summary["cases"], last["epoch"]) == (10, 3)
     assert summary["folds"]["fold_1"] == pytest.approx(last["mean_dice"], abs=1e-5)
+
+
+def test_other_post_processing_scores_a_fold_again(crossed, recipe, tmp_path):
+    root, steps = shutil.copytree(crossed.folder, tmp_path / "cv"), "+validate#postprocessing#transforms"
+    erase = {"_target_": "Lambdad", "keys": "pred", "func": "$lambda x: x * 0"}
+    overlay = harness.configs(overlay={**harness.TINY_NETWORK, steps: [erase]})[-1]
+    folds(folds=0, output_dir=root, **recipe | {"overlay": overlay}).succeed()
+    before, after = (read_json(folder / "summary.json")["folds"]["fold_0"] for folder in (crossed.folder, root))
+    assert before > after == 0
 
 
 def test_experiments_of_which_one_fails(recipe, tmp_path):

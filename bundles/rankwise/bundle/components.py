@@ -17,7 +17,13 @@ class Data(data.Data):
     def __init__(self, options: Options, kind: str = "labelled", for_inference: bool = False) -> None:
         config = parser.current()
         given = [parser.literal_list(id) for id in ("train::dataset::data", "validate::dataset::data")]
-        expected = (lambda: config.get_parsed_content("planner").expected) if config and "planner" in config else None
+        expected = None
+        if config and "planner" in config:
+            built = config.ref_resolver.resolved_content  # a host may reset the parser, and keep its engines
+
+            def expected() -> data.Expected:
+                return (built.get("planner") or config.get_parsed_content("planner")).expected
+
         super().__init__(options, kind, for_inference, given, expected)
 
 

@@ -9,6 +9,8 @@ from rankwise.errors import UserError
 from rankwise.plan.plan import Plan
 from rankwise.report import scores
 from rankwise.report.page import number
+from rankwise.train import checkpoints
+from rankwise.train.handlers import settings
 from rankwise.wording import counted
 from rankwise_tools.results import postprocessing, tables
 from rankwise_tools.results.comparison import compare, on_shared_cases
@@ -51,6 +53,7 @@ def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
 def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     folder = root / study.name
     scores.refuse_foreign_table(folder / "cases.csv")
+    _warn_of_other_recipes([root / study.job_name(fold) for fold in folds])
     by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
     counts = Counter(name for fold in folds for name in study.held_out[fold])
     if repeated := [name for name, count in counts.items() if count > 1]:
@@ -72,6 +75,20 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     owned.write_json(folder / "summary.json", summary)
     print(f"To predict with the ensemble:\n    {summary['command']}")
     return summary
+
+
+def _warn_of_other_recipes(runs: list[Path]) -> None:
+    """Folds of several commands are pooled, and only a fold that had begun would have refused other options."""
+    first: dict[int, tuple[Path, dict[str, Any]]] = {}  # by format, since their settings are not alike
+    for run in runs:
+        for path in checkpoints.newest_first(run / "checkpoints")[:1]:
+            saved = checkpoints.parse(path.read_bytes())
+            by_fold = ("fold", "split", "steps_per_epoch", "lr_scheduler")  # the last two may follow the case count
+            recipe = {key: value for key, value in saved["settings"].items() if key not in by_fold}
+            recipe["epochs"] = saved["epochs"]
+            other, theirs = first.setdefault(saved["format_version"], (run, recipe))
+            if change := next(settings.differences(theirs, recipe), None):
+                print(f"Warning: the folds are not of one recipe. From {other.name} to {run.name}, {change}.")
 
 
 def _rows_of(root: Path, study: Study, fold: int) -> list[scores.Row]:

@@ -65,13 +65,13 @@ class Study:
         """Train, then score. A finished run is started too, since only it can tell whether data and options match."""
         run = root / self.job_name(fold)
         yield self.train_command(root, fold, ranks)
-        if self.can_score and not self.is_complete(root, fold):
+        if self.can_score and not (self.is_complete(root, fold) and self._is_scored_alike(run)):
             owned.remove(run / SCORES / "source.json")
             flags = {name: value for name, value in self.overrides.items() if name != "plan"}  # the run has its own
             flags |= {"fold": fold, "output_dir": run / SCORES, "checkpoint": [str(run / WEIGHTS)]}
             flags |= {"save_predictions": True, **({"tta": True} if self.tta else {})}
             yield bundle_command(self.configs("evaluate", ranks), flags)
-            owned.write_json(run / SCORES / "source.json", self._source(run))
+            owned.write_json(run / SCORES / "source.json", {**self._source(run), "config": self._scoring_config()})
 
     def train_command(self, root: Path, fold: int, ranks: int) -> list[str]:
         flags = {**self.overrides, "fold": fold, "output_dir": root / self.job_name(fold)}
@@ -81,6 +81,17 @@ class Study:
         weights = sha256(run / WEIGHTS)
         return {"weights": WEIGHTS, "sha256": weights, "tta": self.tta, "overlap": self.overrides.get("overlap")}
 
+    def _scoring_config(self) -> list[Any]:
+        """What else may change the masks of the same weights."""
+        ids = ("validate", "largest_component", "precision", "amp")
+        own = {id: value for id, value in self.overrides.items() if id.lstrip("+").startswith(ids)}
+        return [own, *(sha256(Path(file)) for file in self.configs("evaluate"))]
+
+    def _is_scored_alike(self, run: Path) -> bool:
+        """Scores from before the config was recorded are taken as they are."""
+        now = self._scoring_config()
+        return bool(read_json(run / SCORES / "source.json").get("config", now) == now)
+
     def is_complete(self, root: Path, fold: int) -> bool:
         """Whether the fold has finished, and its scores are those of the weights that it has now."""
         run = root / self.job_name(fold)
@@ -88,7 +99,9 @@ class Study:
             if read_json(run / "status.json")["state"] != "finished":
                 return False
             scored = (run / SCORES / "cases.csv").is_file()
-            return not self.can_score or (scored and read_json(run / SCORES / "source.json") == self._source(run))
+            return not self.can_score or (
+                scored and self._source(run).items() <= read_json(run / SCORES / "source.json").items()
+            )
         return False
 
     def ensemble_command(self, root: Path, folds: list[int], largest_component: list[str]) -> str:
