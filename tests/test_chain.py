@@ -528,3 +528,9 @@ def test_a_model_of_another_bundle_is_sent_there(trained_with, given_to, task, n
     options = rankwise.read_options(checkpoint=str(tmp_path / "model.pt"))
     planner = rankwise.Planner(options, rankwise.Data(options), rankwise.NnUNetRules(options, given_to), task)
     assert named in refusal(planner.plan) if named else planner.plan() == plan
+
+
+def test_a_step_that_changes_labels_says_that_scores_do_not_follow(case):
+    with pytest.warns(UserWarning, match="MapLabelValued in preprocessing changes labels"):
+        item = with_steps([T.MapLabelValued("label", [2], [1])])(case)
+    assert 2 not in item["label"] and 2 in with_steps([])(case)["label"]

@@ -165,11 +165,25 @@ def test_amp_is_the_zoos_switch_for_precision(typed, words, precision):
         ("train", {"validate#key_metrics": {}}, r"Did you mean validate#key_metric\?"),
         ("train", {"validate#key_metric": {}, "validate#evaluator#key_val_metric": {}}, "Keep one"),
         ("inference", {"key_metric": {}}, "use evaluate.json"),
+        ("inference", {"validate": {"postprocessing": []}}, "no validate#evaluator takes it"),
     ],
 )
 def test_a_zoo_id_that_would_do_nothing_stops_the_run(typed, task, overlay, message):
     with pytest.raises(UserError, match=message):
         typed(task=task, overlay=overlay)
+
+
+@pytest.mark.parametrize(
+    ("id", "words"),
+    [
+        ("optimizer", "--learning_rate 1"),
+        ("validate#inferer", "--overlap 0"),
+        ("validate#postprocessing", "--largest_component a"),
+    ],
+)
+def test_an_option_that_a_replaced_component_no_longer_reads_stops_the_run(typed, id, words):
+    with pytest.raises(UserError, match=r"does nothing.*give \$@options"):
+        typed(*words.split(), overlay={id: {"_target_": "dict"}})
 
 
 def tables_under(heading):

@@ -8,6 +8,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
 from fire.parser import DefaultParseValue
@@ -97,6 +99,8 @@ def test_chosen_classes_stay_text_in_a_packed_bundle(reference_run, dataset, tmp
         assert list(ConfigParser({"names": config["largest_component"]}).get_parsed_content("names")) == names
     assert stored.find(["model"], None)[1]["largest_component"] == names
     harness.start("inference", dataset / "imagesTr", tmp_path / "out", bundle=tmp_path / "model").succeed()
+    mask = Predictor.load("model", "cpu").predict(dataset / "imagesTr/case_000.nii.gz")
+    np.testing.assert_array_equal(mask.dataobj, nib.load("out/case_000.nii.gz").dataobj)
     assert not Path("marker").exists()
     (tmp_path / "cv/fold_0/out_of_fold").mkdir()
     (tmp_path / "cv/fold_0/out_of_fold/source.json").write_text(json.dumps({"tta": EXPRESSION}))
@@ -212,3 +216,15 @@ def test_a_zips_limits_are_checked_before_it_is_unpacked(use, monkeypatch):
     monkeypatch.setattr(zipfile.ZipFile, "open", lambda *_, **__: pytest.fail("an entry was read"))
     with pytest.raises(UserError, match=r"would unpack to 64\.0 MiB"):
         use("large.zip")
+
+
+def test_a_package_on_the_users_path_may_hold_their_runs_but_not_reach_into_them(reference_run, tmp_path, monkeypatch):
+    run = shutil.copytree(reference_run, tmp_path / "code/myproj/runs/a")
+    for folder in (tmp_path / "code/myproj", run):
+        (folder / "nets.py").write_text("from monai.networks.nets import DynUNet\nclass Net(DynUNet): pass\n")
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    name_network(run, "myproj.runs.a.nets.Net")
+    with pytest.raises(UserError, match="trust_code"):
+        Predictor.load(run, "cpu")
+    name_network(run, "myproj.nets.Net")
+    assert type(Predictor.load(run, "cpu").networks[0]).__module__ == "myproj.nets"

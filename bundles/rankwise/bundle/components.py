@@ -19,7 +19,7 @@ class Data(data.Data):
         given = [parser.literal_list(id) for id in ("train::dataset::data", "validate::dataset::data")]
         expected = None
         if config and "planner" in config:
-            built = config.ref_resolver.resolved_content  # a host may reset the parser, and keep its engines
+            built: dict[str, Any] = config.ref_resolver.resolved_content  # a host may reset the parser later
 
             def expected() -> data.Expected:
                 return (built.get("planner") or config.get_parsed_content("planner")).expected

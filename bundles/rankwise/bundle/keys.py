@@ -24,6 +24,8 @@ ENTRY_POINTS = {
 # The zoo's names for a task's parts. One may fall out of use when a user gives its component another argument.
 PARTS = ("dataset", "handlers", "inferer", "preprocessing", "postprocessing", "evaluator")
 METRICS = ("key_metric", "additional_metrics")
+# Options that only a component's argument passes on, so that replacing the component may leave them unread.
+READ_BY_CONFIGS = ("learning_rate", "overlap", "largest_component")
 # What other tools call our options.
 OTHER_NAMES = {"batch_size": "global_batch_size", "lr": "learning_rate", "roi_size": "patch_size", "out": "output_dir"}
 
@@ -37,17 +39,22 @@ def check(config: ConfigParser, given: Collection[str]) -> list[str]:
     options = [name for name, spec in specs.items() if task in spec.get("tasks", [task])]
     is_copy = not chain.stock(bundle)  # under a name of the user's, it may be of any bundle
     used |= {name for name in options if is_copy or bundle in specs[name].get("bundles", [bundle])}
+    wiring = json.dumps({id: part for id, part in tree.items() if id != "options"}, default=str, skipkeys=True)
+    used -= {name for name in READ_BY_CONFIGS if not re.search(rf"@(options\.)?{name}\b", wiring)}
     ids = [*tree, *(f"{group}::{key}" for group in ("train", "validate") for key in tree.get(group, ()))]
     for id in (id for id in ids if id not in used and not (id in opening.ZOO_IDS and config[id] is None)):
         shown, key = id.replace("::", "#"), id.rpartition("::")[2]
         if id in specs:
             if id in overridden:  # an overlay such as quick.json may serve several tasks
-                raise UserError(f"Option {id} does nothing in these config files. Leave it out.")
+                remedy = f", or give $@options.{id} to your component" * (id in READ_BY_CONFIGS)
+                raise UserError(f"Option {id} does nothing in these config files. Leave it out{remedy}.")
         elif id in opening.ZOO_IDS:
             raise UserError(f"{shown} does nothing, since {opening.ZOO_IDS[id].replace('::', '#')} is set. Keep one.")
         elif id in METRICS or (id in PARTS and id != "preprocessing" and "validate" in tree):
             remedy = f"Did you mean validate#{id}?" if "validate" in tree else "To score masks, use evaluate.json."
             raise UserError(f"{id} does nothing in these config files. {remedy}")
+        elif id in ("validate::inferer", "validate::postprocessing") and f"validate::evaluator::{key}" not in config:
+            raise UserError(f"{shown} does nothing, since no validate#evaluator takes it. Leave it out.")
         elif key not in PARTS:
             hint = schema.did_you_mean(OTHER_NAMES.get(id, id), sorted({*options, *opening.ZOO_IDS, *used & {*ids}}))
             may_be_helper = str(config[id]).startswith(("$", "@"))

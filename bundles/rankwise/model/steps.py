@@ -73,7 +73,12 @@ class Step(Transform):
             return item
         if np.array_equal(whole := item["label"].astype(label.dtype), item["label"]):
             item["label"] = whole
-        if self.compact and not np.array_equal(label, item["label"]):
+        if np.array_equal(label, item["label"]):
+            return item
+        if self.is_undone and not _is_spatial(self.transform):
+            message = "changes labels for training, but scores use the label files. To score the same, change those."
+            warnings.warn(f"{self.name} in preprocessing {message}", stacklevel=2)
+        if self.compact:
             item["foreground"] = self.compact(item)["foreground"]
         return item
 

@@ -15,7 +15,7 @@ from rankwise.errors import UserError
 from rankwise.files import read_json
 from rankwise.plan import chain
 from rankwise.plan.plan import Plan
-from rankwise.text import unquoted
+from rankwise.text import quoted, unquoted
 
 Settings = dict[str, Any]
 OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta")
@@ -76,11 +76,13 @@ def _packed(root: Path) -> tuple[list[Path], Settings]:
     ]
     if config["plan"] or not all(inside):
         raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
-    if isinstance(config["largest_component"], str):
-        config["largest_component"] = unquoted(config["largest_component"]).split(",")
-    else:
-        config["largest_component"] = unquoted(config["largest_component"])
-    settings = {name: checked(name, config[name]) for name in OPTIONS}
+    if isinstance(names := config["largest_component"], str):
+        config["largest_component"] = quoted(unquoted(names).split(","))
+    if isinstance(config["mirror_axes"], str) and config["mirror_axes"].lower() in ("none", "null"):
+        config["mirror_axes"] = []
+    if type(config["patch_size"]) is int:
+        config["patch_size"] = [config["patch_size"]] * 3
+    settings = {name: checked(name, unquoted(config[name])) for name in OPTIONS}
     settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
     return [root / found[1] for found in inside if found], settings
 

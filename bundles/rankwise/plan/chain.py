@@ -73,7 +73,7 @@ def as_data(config: Any) -> Any:
     if isinstance(config, list):
         return [as_data(inner) for inner in config if not _is_disabled(inner)]
     if not isinstance(config, dict):
-        return {"_opaque_": config} if isinstance(config, str) and re.fullmatch(r"<\w+>", config) else config
+        return {"_opaque_": config} if isinstance(config, str) and re.fullmatch(r"<[A-Za-z_]\w*>", config) else config
     if "_expression_" not in config:
         dropped = ("_desc_", "_requires_", "_disabled_")
         data = {key: as_data(inner) for key, inner in config.items() if key not in dropped and not _is_disabled(inner)}
@@ -86,7 +86,7 @@ def as_data(config: Any) -> Any:
     if text in DTYPES or arithmetic(text):
         return {"_dtype_" if text in DTYPES else "_lambda_": text}
     # JSON turns a dictionary's keys into text, so one that was computed may not be what it seems.
-    return {"_opaque_": text} if re.search(r'"<\w+>"|{"', json.dumps(value)) else value
+    return {"_opaque_": text} if re.search(r'"<[A-Za-z_]\w*>"|{"', json.dumps(value)) else value
 
 
 def _is_disabled(config: Any) -> bool:

@@ -26,8 +26,8 @@ def find_class(target: str, base: type) -> Any:
     name = full_name(target)
     modules = list(_modules(name))
     if modules and modules[-1][0] not in sys.modules:
-        _, origin, folders = modules[0]
-        if folder := trust.data_folder_of([Path(home) for home in folders or [origin or ""] if home]):
+        homes = [[Path(home) for home in folders or [origin or ""] if home] for _, origin, folders in modules]
+        if folder := trust.data_folder_of(homes[0], [home for inner in homes[1:] for home in inner]):
             raise UserError(f"{target} would import code that may have come with the run {folder}. {trust.REMEDY}")
     kind = locate(name) if _derives(name, base, set()) else None
     return kind if isinstance(kind, type) and issubclass(kind, base) else None

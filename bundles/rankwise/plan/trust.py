@@ -72,14 +72,18 @@ def admit(file: Path, specs: Any, is_trusted: bool) -> None:
             locate(target)
 
 
-def data_folder_of(homes: list[Path]) -> Path | None:
+def data_folder_of(homes: list[Path], inner: list[Path]) -> Path | None:
     """The run's folder that a top-level module or package at `homes` would import from, if any.
 
-    What the user has put on the path is theirs, even within a run. The working directory is not, if it is the run.
+    What the user has put on the path is theirs, even within a run or around it, as far as its `inner` modules stay
+    out of the run. The working directory is not, if it is the run or the package holds the run.
     """
     here, listed = Path.cwd(), [Path(part).resolve() for part in os.getenv("PYTHONPATH", "").split(os.pathsep) if part]
     for folder in _data_folders:
         is_inside = folder_of(here / "plan.json") == folder and here not in listed
-        if any(folder.is_relative_to(h.resolve()) or (is_inside and h.parent.resolve() == here) for h in homes):
-            return folder
+        enters = any(path.resolve().is_relative_to(folder) for path in (*homes, *inner))
+        for home in map(Path.resolve, homes):
+            is_by_chance = home.parent == here and here not in listed
+            if (folder.is_relative_to(home) and (enters or is_by_chance)) or (is_inside and home.parent == here):
+                return folder
     return None
