@@ -122,7 +122,7 @@ def test_labels_and_corrections_stay_and_masks_without_a_receipt_move(predict, t
     nib.save(nib.Nifti1Image(LABEL, mask.affine, mask.header), out / "corrected.nii.gz")
     (out / "label.nii.gz").write_bytes(nib.Nifti1Image(LABEL, np.eye(4)).to_bytes())  # not gzipped
     for name in ("label", "released"):
-        (out / f".rankwise/{name}.nii.gz").unlink()
+        (out / f".rankwise/{name}.nii.gz.sha256").unlink()
     before = {path.name.partition(".")[0]: path.read_bytes() for path in out.glob("*.nii.gz")}
     job = predict(overlap=0.25)
     assert "corrected.nii.gz was changed" in job.error and "label.nii.gz exists and is no prediction" in job.error

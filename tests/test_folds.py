@@ -224,4 +224,4 @@ def test_scale_measures_ranks_and_concurrent_jobs(recipe, tmp_path):
     assert layouts == [(1, 1, 1, 4), (1, 2, 2, 4), (1, 1, 2, 4), (2, 1, 1, 4)]
     fastest = max(found["results"][:3], key=lambda result: result["samples_per_second"])
     assert f"rankwise launch --nproc {fastest['ranks']}" in shown.stdout
-    assert harness.files_in(tmp_path) == [".rankwise/scale.json", "scale.json"]
+    assert harness.files_in(tmp_path) == [".rankwise/scale.json.sha256", "scale.json"]

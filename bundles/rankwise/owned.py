@@ -1,7 +1,7 @@
 """A command replaces only a file that it can prove it wrote, and that nobody has changed since.
 
 Anything else is refused before the work starts, or moved aside with a message. The proof is a receipt with the file's
-digest, `.rankwise/<name>` beside it. Each file has its own, so ranks need no lock.
+digest, `.rankwise/<name>.sha256` beside it. Each file has its own, so ranks need no lock.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ INHERITED = "inherited"
 
 
 def _receipt_path(path: Path) -> Path:
-    return path.parent / RECEIPTS / path.name
+    return path.parent / RECEIPTS / f"{path.name}.sha256"  # so that a search for the file finds only the file
 
 
 def receipt(path: Path) -> list[str]:
