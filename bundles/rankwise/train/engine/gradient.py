@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,12 +38,19 @@ class Gradient:
         self.slots, self.global_batch_size, self.micro_batch_size = slots, global_batch_size, micro_batch_size
         self.ranks = min(slots.step, global_batch_size)
         self.syncs: list[tuple[Mark, Mark]] = []
-        self.has_compiled = self.keeps_logits = False
+        self.keeps_logits = False
         self.logits: list[Tensor] = []  # of the last step's samples, if it `keeps_logits`
 
     def _adopt(self, tuning: Tuning) -> None:
         self.precision = tuning.precision
         lay_out(self.network, tuning.channels_last)
+        self.model: Any = self.network
+        self.compiling: Callable[[], AbstractContextManager] = nullcontext
+        if tuning.compile:
+            self.model = torch.compile(self.network, dynamic=False)  # patches keep their size
+            # Under DDP, torch would cut the graph by bucket: another graph than the trial's, and on torch 2.8 one whose
+            # pieces may overwrite each other's saved tensors.
+            self.compiling = partial(torch._dynamo.config.patch, optimize_ddp=False)
 
     def trial(self, samples: Sequence[Sample]) -> Trial:
         """Passes over one micro-batch that leave no trace in the network."""
@@ -50,12 +58,10 @@ class Gradient:
 
         def prepare(tuning: Tuning) -> Callable[[], None]:
             self._adopt(tuning)
-            self.has_compiled |= tuning.compile
-            model: Any = torch.compile(self.network, dynamic=False) if tuning.compile else self.network
 
             def one_pass() -> None:
                 try:
-                    self.objective.reduce(self._forward(model, samples[: self.micro_batch_size], 0)).backward()
+                    self.objective.reduce(self._forward(self.model, samples[: self.micro_batch_size], 0)).backward()
                 finally:
                     self.network.zero_grad()
                     self._restore_buffers(buffers)
@@ -68,21 +74,16 @@ class Gradient:
         """`group` is the process group of the ranks that train, or None for a single one."""
         self._adopt(tuning)
         self.scaler, self.group = scaler, group
-        self.model: Any = self.network
         self.no_sync: Callable[[], AbstractContextManager] = nullcontext
         if group is not None:
             ids = [self.device.index] if self.device.type == "cuda" else None
             ddp = {"gradient_as_bucket_view": True, **ddp}
             # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
             sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
-            self.model = DistributedDataParallel(self.network, ids, process_group=group, **ddp)
+            self.model = DistributedDataParallel(self.model, ids, process_group=group, **ddp)
             self.model.broadcast_buffers = sync_buffers
             self.model.register_comm_hook(group, self._reduce_bucket)
             self.no_sync = self.model.no_sync
-            if self.has_compiled:
-                torch.compiler.reset()  # the trial's graph is in one piece, so no bucket could leave before its end
-        if tuning.compile:
-            self.model = torch.compile(self.model, dynamic=False)  # patches keep their size
         # DDP lays its buckets out anew after its first pass, which changes the order in which three or more ranks'
         # gradients are added. A resumed run must not round differently, so the first pass is only a rehearsal.
         self.needs_rehearsal = self.ranks > 2
@@ -128,7 +129,7 @@ class Gradient:
         batch = {key: default_collate([sample[key] for sample in samples]) for key in keys}
         image, target = batch.pop("image"), batch.pop("label")
         set_seeds(seed)  # dropout then repeats after a resume, and in the second of two passes
-        with autocast(self.device, self.precision):
+        with autocast(self.device, self.precision), self.compiling():
             output = self.inferer(image, model)
         if self.keeps_logits and torch.is_grad_enabled():
             self.logits += self.objective.heads_of(output)[0].detach().float().unbind()
