@@ -5,6 +5,7 @@ import inspect
 import json
 
 import pytest
+import torch
 
 import rankwise
 from released.runs import HERE
@@ -35,3 +36,19 @@ def test_an_export_takes_its_released_arguments(name):
 def test_a_released_module_has_its_functions_and_classes(path):
     module = importlib.import_module(path)
     assert [name for name in API["modules"][path] if not callable(getattr(module, name, None))] == []
+
+
+@pytest.mark.parametrize("name", ["RandNoised", "RandBlurd", "RandBrightnessd", "RandScaled", "RandGammad"])
+def test_a_subclass_of_an_intensity_transform_keeps_its_hooks(name):
+    class Negated(getattr(rankwise, name)):
+        def change(self, channel):
+            super().change(channel)
+            channel.neg_()
+
+    image = torch.rand(2, 4, 5, 6, generator=torch.Generator().manual_seed(0))
+    plain, own = (
+        kind(1, [0.5, 1.5]).set_random_state(1)({"image": image.clone()})["image"]
+        for kind in (Negated.__base__, Negated)
+    )
+    torch.testing.assert_close(own, -plain)
+    assert not torch.equal(plain, image)

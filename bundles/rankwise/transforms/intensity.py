@@ -3,7 +3,7 @@
 MONAI's counterparts draw other values (one for all channels, or not evenly about 1), make noise on the host, and wrap
 every sample in a `MetaTensor` even when they do not fire. These may work in place.
 
-`change` works on `x`, some channels along its first axis. A CPU takes one at a time, which stays in its cache, with
+`alter` works on `x`, some channels along its first axis. A CPU takes one at a time, which stays in its cache, with
 Python numbers as amounts. A device takes all that were chosen in a batch at once, with a tensor for each amount.
 """
 
@@ -45,13 +45,13 @@ class _Channels(Batched):
 
     def change_each(self, image: Tensor, chosen: Chosen) -> None:
         for (sample, channel), amounts in chosen.items():
-            self.change(image[sample, channel : channel + 1], *amounts)
+            self.alter(image[sample, channel : channel + 1], *amounts)
 
     def change_all(self, x: Tensor, amounts: Sequence[Sequence[float]]) -> None:
         columns = send(torch.tensor(amounts, dtype=x.dtype), x.device).T if amounts[0] else ()
-        self.change(x, *(_per_channel(column, x) for column in columns))
+        self.alter(x, *(_per_channel(column, x) for column in columns))
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         raise NotImplementedError
 
 
@@ -102,13 +102,39 @@ class _RandChannels(Randomizable, _Channels):
                 shared = [slot.R.uniform(self.low, self.high)] if self.shares_amount else []
                 for channel in range(shape[0]):
                     if slot.R.random() < self.channel_prob:
-                        chosen[sample, channel] = self.draw(slot.R, len(shape) - 1, *shared)
+                        chosen[sample, channel] = self.amounts(slot.R, len(shape) - 1, *shared)
         return chosen
 
-    def draw(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
         """A channel's amounts. By default one, below and above 1 with equal chance."""
         below = self.low < 1 and (state.random() < 0.5 or self.high <= 1)
         return [state.uniform(self.low, min(self.high, 1)) if below else state.uniform(max(self.low, 1), self.high)]
+
+    # A subclass may instead work on one channel at a time, by overriding `change` or `begin`.
+
+    def __call__(self, data: Mapping[str, Any], slot: Slot | None = None) -> Sample:
+        if (type(self).change, type(self).begin) == (_RandChannels.change, _RandChannels.begin):
+            return super().__call__(data, slot)
+        if self.R.random() < self.prob:
+            self.begin()
+            for channel in data["image"]:
+                if self.R.random() < self.channel_prob:
+                    self.change(channel)
+        return dict(data)
+
+    def begin(self) -> None:
+        if self.shares_amount:
+            self.offset = self.deviation = self.draw()
+
+    def change(self, channel: Tensor) -> None:
+        shared = [self.deviation if isinstance(self, RandNoised) else self.offset] if self.shares_amount else []
+        self.alter(channel[None], *self.amounts(self.R, channel.ndim, *shared))
+
+    def draw(self) -> float:
+        return float(self.R.uniform(self.low, self.high))
+
+    def draw_about_one(self) -> float:
+        return float(_RandChannels.amounts(self, self.R, 0)[0])
 
 
 class RandNoised(_RandChannels):
@@ -121,24 +147,24 @@ class RandNoised(_RandChannels):
         self.change_each(batch["image"], self.choose(batch["image"].shape[1:], slots))
         return batch
 
-    def draw(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
         return [*shared, state.randint(2**31)]
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         deviation, seed = amounts
         generator = torch.Generator("cpu" if x.is_meta else x.device).manual_seed(int(seed))
         x.add_(torch.randn(x.shape, generator=generator, device=x.device), alpha=deviation)
 
 
 class _RandFilter(_RandChannels):
-    """A linear filter along each axis in turn. In a batch each is a matrix: what `change` does to the identity."""
+    """A linear filter along each axis in turn. In a batch each is a matrix: what `alter` does to the identity."""
 
     def change_all(self, x: Tensor, amounts: Sequence[Sequence[float]]) -> None:
         filtered = x
         for axis, size in enumerate(x.shape[1:], start=1):
             matrices = torch.eye(size, dtype=x.dtype).repeat(len(x), 1, 1)
             for matrix, own in zip(matrices, amounts, strict=True):
-                self.change(matrix.view([size if side in (0, axis) else 1 for side in range(x.ndim)]), *own)
+                self.alter(matrix.view([size if side in (0, axis) else 1 for side in range(x.ndim)]), *own)
             # The filtered axis goes last, so that after all of them the order is as before.
             filtered = filtered.reshape(len(x), size, -1).mT @ send(matrices, x.device)
         x.copy_(filtered.view(x.shape))
@@ -147,10 +173,10 @@ class _RandFilter(_RandChannels):
 class RandBlurd(_RandFilter):
     """Gaussian blur, with a sigma for each axis."""
 
-    def draw(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
         return [state.uniform(self.low, self.high) for _ in range(axes)]
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         for axis, (size, sigma) in enumerate(zip(x.shape[1:], amounts, strict=True), start=1):
             radius = math.ceil(3 * sigma)
             weights = [math.exp(-0.5 * (offset / sigma) ** 2) for offset in range(-radius, radius + 1)]
@@ -168,17 +194,17 @@ class RandLowResolutiond(_RandFilter):
         super().__init__(prob, range, channel_prob)
         self.thick_axis = thick_axis
 
-    def draw(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
         return [state.uniform(self.low, self.high)]
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         small = [n if axis == self.thick_axis else max(1, round(n * amounts[0])) for axis, n in enumerate(x.shape[1:])]
         coarse = F.interpolate(x[None], small, mode="nearest-exact")
         x.copy_(F.interpolate(coarse, x.shape[1:], mode="trilinear")[0])
 
 
 class RandBrightnessd(_RandChannels):
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         x.mul_(*amounts)
 
 
@@ -187,24 +213,24 @@ class RandShiftd(_RandChannels):
 
     shares_amount = True
 
-    def draw(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
         return shared
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         x.add_(*amounts)
 
 
 class RandScaled(RandShiftd):
     """Multiplies all channels by 1 plus one offset."""
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         x.mul_(1 + amounts[0])
 
 
 class RandContrastd(_RandChannels):
     """Stretches about the mean, within the channel's range."""
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         (low, high), mean = _range(x), _mean(x)
         x.sub_(mean).mul_(*amounts).add_(mean).clamp_(low, high)
 
@@ -216,7 +242,7 @@ class RandGammad(_RandChannels):
         super().__init__(prob, range)
         self.invert = invert
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         sign, count = -1 if self.invert else 1, x.shape[1:].numel()
         mean, deviation = _mean_and_deviation(x, count)
         low, high = _range(x)
@@ -229,7 +255,7 @@ class RandGammad(_RandChannels):
 class NormalizePatchd(_Channels):
     """Standardises each channel's non-zero voxels within the patch, as the published BraTS recipe does."""
 
-    def change(self, x: Tensor, *amounts: Any) -> None:
+    def alter(self, x: Tensor, *amounts: Any) -> None:
         inside = _nonzero(x)
         mean, deviation = _mean_and_deviation(x, inside.sum(tuple(range(1, x.ndim))).clamp_min(1))
         scale = 1 / deviation.masked_fill(deviation <= 1e-3, 1)
