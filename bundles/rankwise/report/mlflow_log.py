@@ -35,7 +35,7 @@ class MlflowLog:
     def __init__(self, uri: str, experiment: str, name: Any, output_dir: Path, params: Mapping[str, Any]) -> None:
         self.uri, self.experiment, self.name = uri, experiment, str(name or output_dir.name)
         self.output_dir, self.params = output_dir, params
-        self.run_id: str | None = None
+        self.run_id: Any = None
         self.client: Any = None
         self.unsent: list[tuple[str, float, int, int]] = []  # the arguments of MLflow's `Metric`
         self.has_warned = False
