@@ -42,8 +42,9 @@ $(OLDEST)/bin/python:
 
 test-oldest: setup $(OLDEST)/bin/python
 	$(OLDEST)/bin/python -m pip install --quiet . pytest pytest-timeout
-	RANKWISE_OLDEST_ENVIRONMENT=$(OLDEST) $(BIN)/python -m pytest -m slow tests/test_oldest.py
-	$(OLDEST)/bin/python -m pytest $(patsubst %,tests/test_%.py,accelerate boxed fingerprint losses sliding_window swin transforms)
+	RANKWISE_OLDEST_ENVIRONMENT=$(OLDEST) $(BIN)/python -m pytest -m slow tests/project/test_oldest.py
+	$(OLDEST)/bin/python -m pytest $(foreach name,accelerate boxed fingerprint losses sliding_window swin transforms, \
+		$(shell find tests -name test_$(name).py))
 
 lint: setup
 	$(BIN)/ruff check .

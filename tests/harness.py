@@ -19,9 +19,8 @@ from rankwise_tools.running.launch import free_port
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["monai.bundle", "fire", "torch._dynamo", "rankwise.report.handlers.cases", "rankwise.plan.swin"]
-)
+PRELOADED = [f"rankwise.segmentation.{name}" for name in ("report.handlers.cases", "plan.swin")]
+CONTEXT.set_forkserver_preload(["monai.bundle", "fire", "torch._dynamo", *PRELOADED])
 
 # Small enough for a step to take milliseconds.
 TINY = {"epochs": 2, "steps_per_epoch": 5, "global_batch_size": 4, "val_interval": 1, "precision": "fp32"}

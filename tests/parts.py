@@ -11,7 +11,7 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 import rankwise
-from rankwise.runtime import pulse
+from rankwise.core.ranks import heartbeat
 
 
 class Tally(Transform):
@@ -91,7 +91,7 @@ class RunOutOfTime:
     def strike(self):
         clock = time.time
         time.time = lambda: clock() + 3600
-        while not pulse.stop_reason:
+        while not heartbeat.stop_reason:
             time.sleep(0.01)
 
 

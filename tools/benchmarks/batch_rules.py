@@ -19,8 +19,8 @@ from scipy import ndimage
 
 from benchmarks import short_runs, workspace
 from benchmarks.sides.ours import seen
-from rankwise.report.run import Run
-from rankwise.train.engine import batch_scale
+from rankwise.segmentation.report.run import Run
+from rankwise.segmentation.training import batch_scale
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
 

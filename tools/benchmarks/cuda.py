@@ -32,13 +32,13 @@ def checks(rehearse: bool) -> dict[str, list[str]]:
     tests = workspace.ROOT / "tests"
     pytest = [sys.executable, "-m", "pytest", "-m", "cuda", "-v", "-rs", "-p", "pytest_timeout", "-pno:cacheprovider"]
     pytest += ["--timeout=0", "--tb=short", "--durations=0"]
-    own = tests / "test_cuda.py"
+    own = tests / "core/engine/test_cuda.py"
     parts = {
         f"tests {name}": [*pytest, f"{own}::Test{name}"]
         for name in re.findall(r"^class Test(\w+)", own.read_text(), re.M)
     }
     # Collecting every file would need every optional package.
-    others = [str(file) for file in sorted(tests.glob("test_*.py")) if file != own and "mark.cuda" in file.read_text()]
+    others = [str(file) for file in sorted(tests.rglob("test_*.py")) if file != own and "mark.cuda" in file.read_text()]
     doctor = [sys.executable, "-m", "rankwise_tools", "doctor", "--device", "cpu" if rehearse else "cuda:0"]
     doctor += ["--timeout", "200"]  # the machine is busy
     return {

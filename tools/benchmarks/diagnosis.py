@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workspace
-from rankwise.files import read_json, write_json
+from rankwise.files import write_json
+from rankwise.reading import read_json
 from rankwise_tools import catalogue
 from rankwise_tools.running.launch import bundle_command, run_ranks
 
@@ -46,7 +47,7 @@ class Stopwatch:
         return timed if getattr(handler, "__qualname__", "").startswith(("Diagnosis.", "Reporter.")) else handler
 
     def _write(self, trainer: Any) -> None:
-        from rankwise.runtime.clock import Clock, Mark
+        from rankwise.core.ranks.clock import Clock, Mark
 
         clock = Clock()
 

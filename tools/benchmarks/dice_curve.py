@@ -14,9 +14,9 @@ from typing import Any
 
 from benchmarks import workspace
 from benchmarks.processes import call, usable_cores
-from rankwise.data.listing import Case
-from rankwise.data.splits import nnunet_split
-from rankwise.report.metrics import read_records
+from rankwise.core.handlers.records import read_records
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.splits import nnunet_split
 from rankwise_tools import catalogue
 
 BUDGET_SECONDS = 180.0

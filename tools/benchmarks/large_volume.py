@@ -13,8 +13,8 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from rankwise.data.labels import Labels
-from rankwise.plan.plan import Plan
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.plan.plan import Plan
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
 from rankwise_tools.running.launch import bundle_command

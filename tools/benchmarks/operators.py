@@ -13,8 +13,8 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from benchmarks import workspace
-from rankwise.kernels.accelerate import accelerate
-from rankwise.runtime.allocator import tune_process
+from rankwise.core.ranks.allocator import tune_process
+from rankwise.extras.kernels.accelerate import accelerate
 
 PASSES = 10
 MATRIX_SIDE = 1024

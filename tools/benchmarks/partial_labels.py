@@ -15,9 +15,10 @@ import nibabel as nib
 import numpy as np
 
 from benchmarks import workspace
-from rankwise.data.listing import Case
-from rankwise.data.splits import nnunet_split
-from rankwise.files import read_json, write_json
+from rankwise.files import write_json
+from rankwise.reading import read_json
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.splits import nnunet_split
 from rankwise_tools import catalogue
 from rankwise_tools.data.phantoms import save
 from rankwise_tools.running.launch import bundle_command

@@ -18,9 +18,9 @@ CASES, CLASSES, SHAPE, SPACING = 30, 14, [512, 512, 147], [0.76, 0.76, 3.0]
 def _plan(name: str) -> Any:
     from rankwise import NnUNetRules, SwinRules
     from rankwise.bundle.options import read_options
-    from rankwise.data.data import Inspection
-    from rankwise.data.labels import Labels
-    from rankwise.data.survey import Record
+    from rankwise.segmentation.data.data import Inspection
+    from rankwise.segmentation.data.labels import Labels
+    from rankwise.segmentation.data.survey import Record
 
     options = read_options(preset=None if name in ("default", "swin") else name)
     records = {str(index): Record(SHAPE, SHAPE, SPACING, [], True, 0, "") for index in range(CASES)}

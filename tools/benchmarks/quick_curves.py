@@ -8,9 +8,9 @@ import torch
 
 from benchmarks import dice_curve, workspace
 from benchmarks.processes import call
-from rankwise.data.listing import Case
-from rankwise.data.splits import nnunet_split
-from rankwise.files import read_json
+from rankwise.reading import read_json
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.splits import nnunet_split
 
 # What a user would write into a MONAI tutorial: the median spacing, and a network that suits it.
 FILTERS = [8, 16, 64, 128, 128]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import workspace
-from rankwise.report.run import Run
+from rankwise.segmentation.report.run import Run
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.running.launch import bundle_command

@@ -10,9 +10,9 @@ import monai.bundle
 import torch._dynamo  # noqa: F401  (an optimiser would import it in every run)
 
 from benchmarks import workspace
-from rankwise.data.listing import Case
-from rankwise.data.splits import nnunet_split
-from rankwise.report.run import Run
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.splits import nnunet_split
+from rankwise.segmentation.report.run import Run
 from rankwise_tools import catalogue
 
 

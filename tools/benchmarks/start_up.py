@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rankwise.store.fingerprint import SETTLED_SECONDS
+from rankwise.core.cache.fingerprint import SETTLED_SECONDS
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
 from rankwise_tools.running.launch import bundle_command

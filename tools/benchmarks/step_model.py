@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from monai.networks.nets import DynUNet
 
-from rankwise.train.split import slabs
-from rankwise.train.split.survey import Layer, survey
+from rankwise.extras.split import slabs
+from rankwise.extras.split.survey import Layer, survey
 
 FLOPS = 100e12  # sustained by a card in mixed precision
 NVLINK, NETWORK = 200e9, 25e9  # bytes a second, each way: between two cards of a node, and of one node to the others

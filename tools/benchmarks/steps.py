@@ -27,9 +27,9 @@ def measure(
     import psutil
     import torch
 
-    from rankwise.kernels.accelerate import accelerate
-    from rankwise.networks.heads import heads_of
-    from rankwise.runtime.allocator import tune_process
+    from rankwise.core.ranks.allocator import tune_process
+    from rankwise.extras.kernels.accelerate import accelerate
+    from rankwise.segmentation.networks.heads import heads_of
 
     torch.set_num_threads(1)
     torch.manual_seed(0)

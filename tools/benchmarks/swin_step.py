@@ -26,7 +26,7 @@ def _measure(ours: bool) -> tuple[float, float]:
     import monai
     import torch
 
-    from rankwise.networks.swin import SwinUNETR
+    from rankwise.segmentation.networks.swin import SwinUNETR
 
     feature_size, side, classes = (48, 96, 14) if torch.cuda.is_available() else (12, 64, 3)
     kind = SwinUNETR if ours else monai.networks.nets.SwinUNETR

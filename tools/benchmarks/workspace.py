@@ -161,7 +161,7 @@ def has_cuda() -> bool:
 def machine() -> dict[str, Any]:
     import torch
 
-    from rankwise.runtime.resources import has_native_bf16
+    from rankwise.core.ranks.resources import has_native_bf16
 
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     return {

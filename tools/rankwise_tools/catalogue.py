@@ -6,7 +6,7 @@ from typing import Any
 
 import rankwise
 from rankwise.errors import UserError
-from rankwise.files import read_json
+from rankwise.reading import read_json
 from rankwise_tools.arguments import switch
 
 TASKS = {

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise.bundle import opening, parser
-from rankwise.data import data
+from rankwise.core.ranks import job
+from rankwise.core.ranks.seeds import set_seeds
 from rankwise.errors import Stopped, UserError
-from rankwise.runtime import job
-from rankwise.runtime.options import Options
-from rankwise.runtime.seeds import set_seeds
+from rankwise.segmentation.data import data
+from rankwise.segmentation.options import Options
 
 
 class Data(data.Data):

@@ -10,7 +10,7 @@ from monai.bundle import ConfigParser
 from rankwise import schema
 from rankwise.bundle import opening, parser
 from rankwise.errors import UserError
-from rankwise.plan import chain
+from rankwise.segmentation.plan import chain
 
 logger = logging.getLogger(__name__)
 

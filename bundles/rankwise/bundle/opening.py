@@ -9,8 +9,8 @@ from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
 from rankwise import schema
 from rankwise.bundle import parser
+from rankwise.core.ranks import process, world
 from rankwise.errors import user_error_in
-from rankwise.runtime import process, world
 
 # Ids that a zoo bundle has and ours need not, with the argument that each becomes when a user adds it.
 ZOO_IDS = {

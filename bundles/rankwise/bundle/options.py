@@ -15,8 +15,8 @@ from jsonschema import Draft202012Validator
 from rankwise import schema
 from rankwise.bundle import keys, opening, parser
 from rankwise.errors import UserError
-from rankwise.plan import presets, quick
-from rankwise.runtime.options import Options
+from rankwise.segmentation.options import Options
+from rankwise.segmentation.plan import presets, quick
 
 WORDS = {**opening.WORDS, "none": None}
 

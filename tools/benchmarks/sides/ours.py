@@ -14,10 +14,11 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 from benchmarks.sides import meters
-from rankwise.networks import swin
-from rankwise.runtime import process, world
-from rankwise.train.engine import trainer, tuning
-from rankwise.train.sampling.loaders import PatchLoader
+from rankwise.core.engine import trainer
+from rankwise.core.ranks import process, world
+from rankwise.segmentation.networks import swin
+from rankwise.segmentation.sampling.loaders import PatchLoader
+from rankwise.segmentation.training import tuning
 from rankwise_tools import catalogue
 
 Task = dict[str, Any]
@@ -113,7 +114,7 @@ def _throughput(loader: PatchLoader, seconds: float) -> float:
 
 
 def _loader_rates(loader: PatchLoader, seconds: float) -> dict[str, float]:
-    from rankwise.runtime.allocator import tune_process
+    from rankwise.core.ranks.allocator import tune_process
 
     tune_process()  # as the trainer does
     whole = _throughput(loader, seconds)

@@ -30,7 +30,7 @@ from monai.networks.nets import DynUNet, SwinUNETR
 from monai.utils import set_determinism
 
 from benchmarks.sides import meters
-from rankwise.runtime.allocator import tune_process
+from rankwise.core.ranks.allocator import tune_process
 
 Task = dict[str, Any]
 KEYS = ["image", "label"]

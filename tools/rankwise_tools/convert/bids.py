@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.data.images import read_volume
 from rankwise.errors import UserError
 from rankwise.filenames import stem
-from rankwise.files import read_text
+from rankwise.reading import read_text
+from rankwise.segmentation.data.images import read_volume
 from rankwise_tools.convert import workers
 from rankwise_tools.convert.model import Annotation, Examination, Findings, Image
 from rankwise_tools.convert.volumes import ImageFile, annotation_at, modality_in

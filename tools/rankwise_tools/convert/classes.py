@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rankwise.errors import UserError
-from rankwise.files import read_json
 from rankwise.limits import MOST_CLASSES
+from rankwise.reading import read_json
 from rankwise_tools.convert.model import listed
 
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.data import splits
-from rankwise.data.images import ITK_READERS
 from rankwise.errors import UserError
+from rankwise.segmentation.data import splits
+from rankwise.segmentation.data.images import ITK_READERS
 from rankwise_tools.convert import credit, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases

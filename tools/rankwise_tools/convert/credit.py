@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from rankwise import owned
-from rankwise.data.listing import visible
-from rankwise.files import read_json
+from rankwise.reading import read_json
+from rankwise.segmentation.data.listing import visible
 from rankwise_tools.sharing.data_terms import CITATION_FILE, LICENCE_FILE
 
 # From BIDS's dataset_description.json to nnU-Net's dataset.json.

@@ -12,12 +12,13 @@ import numpy as np
 
 import rankwise
 from rankwise import owned
-from rankwise.data import headers, splits
-from rankwise.data.listing import Case
-from rankwise.data.unconverted import UNFINISHED
 from rankwise.errors import UserError
 from rankwise.filenames import companions
-from rankwise.files import json_bytes, read_json, remove_partial_files, write_json
+from rankwise.files import json_bytes, remove_partial_files, write_json
+from rankwise.reading import read_json
+from rankwise.segmentation.data import headers, splits
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.unconverted import UNFINISHED
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.classes import Classes
 from rankwise_tools.convert.merging import Merger, Outcome

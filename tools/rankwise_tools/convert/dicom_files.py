@@ -12,8 +12,8 @@ from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.pixels import pixel_array
 
-from rankwise.data.images import RESTORE
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import RESTORE
 from rankwise_tools.convert.model import reading
 
 UNDEFINED_LENGTH = 0xFFFFFFFF

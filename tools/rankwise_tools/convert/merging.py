@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from rankwise.data.images import Volume
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import Volume
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.classes import Classes, folded
 from rankwise_tools.convert.model import Annotation, Choice, Image, Masks, listed

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.data.images import RESTORE, Volume
-from rankwise.data.listing import Problem
 from rankwise.errors import UserError, memory_for
+from rankwise.segmentation.data.images import RESTORE, Volume
+from rankwise.segmentation.data.listing import Problem
 
 # From a structure's place in `Annotation.names` to its voxels on the grid.
 Masks = Callable[[int], np.ndarray]

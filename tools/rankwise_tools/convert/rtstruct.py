@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from rankwise.data.images import Volume
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import Volume
 from rankwise.wording import counted
 from rankwise_tools.convert import dicom_files, grids, polygons
 from rankwise_tools.convert.dicom_files import instances_in, items, text

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from rankwise.data.images import Volume
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import Volume
 from rankwise_tools.convert import dicom_files, grids
 from rankwise_tools.convert.dicom_files import Frame, frames_of, instances_in, items, text
 from rankwise_tools.convert.model import Image, Masks, reading

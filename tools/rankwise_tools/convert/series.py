@@ -12,9 +12,9 @@ import numpy as np
 from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
-from rankwise.data import dicom
-from rankwise.data.images import Volume, check_size
 from rankwise.errors import UserError
+from rankwise.segmentation.data import dicom
+from rankwise.segmentation.data.images import Volume, check_size
 from rankwise.wording import counted
 from rankwise_tools.convert import dicom_files
 from rankwise_tools.convert.dicom_files import Frame, frames_of, text

@@ -8,8 +8,8 @@ from typing import IO, Any
 import nrrd
 import numpy as np
 
-from rankwise.data.images import Volume, check_size
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import Volume, check_size
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.model import Annotation, Image, Masks, reading
 

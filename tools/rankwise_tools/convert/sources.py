@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from rankwise.data import lists, splits
-from rankwise.data.listing import Case
-from rankwise.data.unconverted import tables_of_structures
 from rankwise.errors import UserError
+from rankwise.segmentation.data import lists, splits
+from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.unconverted import tables_of_structures
 from rankwise.wording import counted
 from rankwise_tools.convert import bids, dicom_index, dicom_studies, folders, table, tree
 from rankwise_tools.convert.model import Findings, listed

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from rankwise.data.listing import Problem
+from rankwise.segmentation.data.listing import Problem
 from rankwise.wording import counted
 from rankwise_tools.convert.merging import Outcome
 from rankwise_tools.convert.model import Choice, Findings, listed

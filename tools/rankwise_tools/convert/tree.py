@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rankwise.data.listing import image_files, visible
 from rankwise.filenames import SUFFIX
+from rankwise.segmentation.data.listing import image_files, visible
 
 
 def files_below(root: Path, unreadable: list[Path] | None = None) -> list[Path]:

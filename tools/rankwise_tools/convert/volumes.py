@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.data.images import Volume, label_values, read_label, read_volume
 from rankwise.errors import UserError
 from rankwise.filenames import companions
 from rankwise.limits import MOST_CLASSES
+from rankwise.segmentation.data.images import Volume, label_values, read_label, read_volume
 from rankwise_tools.convert import grids, slicer
 from rankwise_tools.convert.model import Annotation, Examination, Image, Masks
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwise.core.cache.entries import ENTRY_SUFFIX, NOTE_SUFFIX, Store, read_tree
 from rankwise.errors import UserError
 from rankwise.files import PARTIAL_SUFFIX, size_text
-from rankwise.store.entries import ENTRY_SUFFIX, NOTE_SUFFIX, Store, read_tree
 from rankwise_tools.arguments import number, switch
 
 DAY_SECONDS = 86_400

@@ -12,17 +12,17 @@ import numpy as np
 from monai.bundle import ConfigParser
 
 from rankwise import owned
-from rankwise.data import checks
-from rankwise.data.data import Data
-from rankwise.data.listing import Problem
+from rankwise.core.cache import fingerprint
+from rankwise.core.ranks import failure
 from rankwise.errors import UserError
 from rankwise.files import size_text
-from rankwise.plan import chain
-from rankwise.plan.build import check_patch_size
-from rankwise.plan.plan import Plan
-from rankwise.runtime import failure
-from rankwise.store import fingerprint
-from rankwise.train.handlers.weights import ModelSaver
+from rankwise.segmentation.data import checks
+from rankwise.segmentation.data.data import Data
+from rankwise.segmentation.data.listing import Problem
+from rankwise.segmentation.plan import chain
+from rankwise.segmentation.plan.build import check_patch_size
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.training.weights import ModelSaver
 from rankwise.wording import counted
 from rankwise_tools.data.erasure import erasures
 from rankwise_tools.data.rehearsal import rehearse
@@ -143,7 +143,7 @@ def check(
     if output and Path(output).exists() and not _is_plan(Path(output)):
         raise UserError(f"{output} exists and is no plan. Choose another --output.")
     with rehearse(data, bundle, quick, overlay, overrides) as config:
-        logging.getLogger("rankwise.plan.planner").setLevel(logging.WARNING)  # the plan is printed in full below
+        logging.getLogger("rankwise.segmentation.plan.planner").setLevel(logging.WARNING)  # the plan is printed below
         checks.logger.setLevel(logging.ERROR)  # and so are the problems
         cases: Data = config.get_parsed_content("data")
         problems, plan = list(dict.fromkeys(cases.inspection.problems)), None

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rankwise.data import images
-from rankwise.data.data import Data
-from rankwise.data.labels import Labels
-from rankwise.data.listing import Problem
-from rankwise.data.survey import PEAK_BYTES_PER_VALUE
-from rankwise.plan.plan import Plan
-from rankwise.runtime.spread import spread
-from rankwise.store import fingerprint
-from rankwise.store.entries import Store
-from rankwise.transforms import resample
+from rankwise.core.cache import fingerprint
+from rankwise.core.cache.entries import Store
+from rankwise.core.ranks.spread import spread
+from rankwise.segmentation.data import images
+from rankwise.segmentation.data.data import Data
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.listing import Problem
+from rankwise.segmentation.data.survey import PEAK_BYTES_PER_VALUE
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.transforms import resample
 from rankwise.wording import counted
 
 LEAST_KEPT_SHARE = 0.5
@@ -48,7 +48,14 @@ def erasures(data: Data, plan: Plan) -> Iterator[Problem]:
 
     def look(index: int) -> list[str]:
         record, target = records[cases[index].name], targets[cases[index].name]
-        known = record.label_digest, record.spacing, target, vars(labels), LEAST_KEPT_SHARE, fingerprint.of_package()
+        known = (
+            record.label_digest,
+            record.spacing,
+            target,
+            vars(labels),
+            LEAST_KEPT_SHARE,
+            fingerprint.of_package(__name__),
+        )
         key = fingerprint.digest("erased", *known)
         if not store or (names := store.read_note(key)) is None:
             (label,) = images.read_label(str(cases[index].label)).oriented("RAS").array

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise.data.images import Volume
-from rankwise.data.labels import IGNORED, Labels
 from rankwise.errors import UserError
-from rankwise.train.sampling.loaders import PatchLoader
-from rankwise.train.sampling.samples import Sample, Stages
-from rankwise.transforms import grid
-from rankwise.transforms.patch import RandPatchd
+from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.labels import IGNORED, Labels
+from rankwise.segmentation.sampling.loaders import PatchLoader
+from rankwise.segmentation.sampling.samples import Sample, Stages
+from rankwise.segmentation.transforms import grid
+from rankwise.segmentation.transforms.patch import RandPatchd
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-from rankwise.transforms import resample
+from rankwise.segmentation.transforms import resample
 
 BRATS_SHAPE = (240, 240, 155)
 # Brightness of (healthy brain, necrosis, oedema, enhancing tumour).

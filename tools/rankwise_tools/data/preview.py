@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rankwise import owned
+from rankwise.core.ranks.spread import Progress
 from rankwise.errors import UserError
-from rankwise.plan.plan import Plan
-from rankwise.report import page, slices
-from rankwise.report.page import Html, tag
-from rankwise.runtime.spread import Progress
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.report import page, slices
+from rankwise.segmentation.report.page import Html, tag
 from rankwise_tools.arguments import count
 from rankwise_tools.data import patches as training
 from rankwise_tools.data.rehearsal import rehearse
@@ -60,7 +60,7 @@ def preview(
     with rehearse(dataset_dir, bundle, quick, overlay, {**overrides, "num_workers": "0"}) as config:
         config.get_parsed_content("planner").prepare()
         loader = config.get_parsed_content("train::dataloader")
-        loader.meet(config.get_parsed_content("data"))
+        loader.learn_classes(config.get_parsed_content("data"))
         plan, figures = loader.plan, []
         with closing(Progress("Drawing", wanted)) as progress:
             for pair in training.pairs(loader, wanted):

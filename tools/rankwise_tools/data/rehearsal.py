@@ -11,9 +11,9 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, create_workflow
 
 from rankwise import schema
-from rankwise.data import brats, layouts
+from rankwise.core.ranks import failure, logs
 from rankwise.errors import UserError
-from rankwise.runtime import failure, logs
+from rankwise.segmentation.data import brats, layouts
 from rankwise.text import quoted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_override

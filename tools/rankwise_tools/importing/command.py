@@ -13,12 +13,12 @@ from typing import Any
 
 from rankwise import owned, schema
 from rankwise.archive import unpack
+from rankwise.core.handlers.checkpoints import serialise
 from rankwise.errors import UserError
-from rankwise.files import read_json
-from rankwise.networks.weights import unpickle
-from rankwise.plan import storage
-from rankwise.plan.plan import Plan, is_orientation
-from rankwise.train.checkpoints import serialise
+from rankwise.reading import read_json
+from rankwise.segmentation.networks.weights import unpickle
+from rankwise.segmentation.plan import storage
+from rankwise.segmentation.plan.plan import Plan, is_orientation
 from rankwise.wording import counted
 from rankwise_tools.arguments import switch
 from rankwise_tools.importing import folders, networks, plans

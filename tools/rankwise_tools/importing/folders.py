@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.data.images import ITK_READERS, read_volume
 from rankwise.errors import UserError
-from rankwise.files import read_text
+from rankwise.reading import read_text
+from rankwise.segmentation.data.images import ITK_READERS, read_volume
 from rankwise_tools.sharing.data_terms import LICENCE_FILE
 
 DEEPEST = 4  # folders around a model's, in a zip or a tree of results

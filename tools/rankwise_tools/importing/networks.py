@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rankwise.errors import UserError
-from rankwise.networks.unet import SLOPE, NnUNet
+from rankwise.segmentation.networks.unet import SLOPE, NnUNet
 
 HOME = "dynamic_network_architectures.architectures."
 # The classes that a plan may name, and whether each is residual.

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rankwise.data.labels import Labels
 from rankwise.errors import UserError
-from rankwise.files import read_json
-from rankwise.plan import chain
-from rankwise.plan.plan import Plan
-from rankwise.plan.topology import ANISOTROPY
-from rankwise.transforms.restore import FOREGROUND
+from rankwise.reading import read_json
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.plan import chain
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.topology import ANISOTROPY
+from rankwise.segmentation.transforms.restore import FOREGROUND
 from rankwise_tools.importing import networks
 
 BUNDLE = "dynunet_ddp"

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
-from rankwise.data.labels import Labels
+from rankwise.bundle import settings
+from rankwise.core.handlers import checkpoints
 from rankwise.errors import UserError
-from rankwise.plan.plan import Plan
-from rankwise.report import patients, scores, table
-from rankwise.report.page import number
-from rankwise.train import checkpoints
-from rankwise.train.handlers import settings
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.report import patients, scores, table
+from rankwise.segmentation.report.page import number
 from rankwise.wording import counted
 from rankwise_tools.results import postprocessing, tables
 from rankwise_tools.results.comparison import compare, on_shared_cases

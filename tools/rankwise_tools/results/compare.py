@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
-from rankwise.data import layouts
 from rankwise.errors import UserError
-from rankwise.report import patients, table
+from rankwise.segmentation.data import layouts
+from rankwise.segmentation.report import patients, table
 from rankwise.wording import counted
 from rankwise_tools.results import paired, publication, scored
 

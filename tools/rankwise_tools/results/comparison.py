@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwise.report import agreement, charts, page, scores
-from rankwise.report.page import number, tag
-from rankwise.report.report import case_table, series_of
-from rankwise.report.run import Run
-from rankwise.report.slices import colour
+from rankwise.segmentation.report import agreement, charts, page, scores
+from rankwise.segmentation.report.page import number, tag
+from rankwise.segmentation.report.report import case_table, series_of
+from rankwise.segmentation.report.run import Run
+from rankwise.segmentation.report.slices import colour
 from rankwise.wording import counted
 
 HEAD = ["run", "ranks", "batch", "step, s", "samples/s", "speed-up", "efficiency", "validation", "bound", "state"]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.data import images
-from rankwise.data.labels import Labels
-from rankwise.data.volumes import voxel_ml
+from rankwise.core.ranks.spread import spread
 from rankwise.errors import UserError
-from rankwise.report import scores
-from rankwise.runtime.spread import spread
-from rankwise.transforms.preprocess import read_label_indices
+from rankwise.segmentation.data import images
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.volumes import voxel_ml
+from rankwise.segmentation.report import scores
+from rankwise.segmentation.transforms.preprocess import read_label_indices
 from rankwise.wording import counted
 
 # Two masks, their connected components and their distance maps.

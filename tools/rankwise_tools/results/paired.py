@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.report import intervals
-from rankwise.report.intervals import Estimate
-from rankwise.report.table import Row
+from rankwise.segmentation.report import intervals
+from rankwise.segmentation.report.intervals import Estimate
+from rankwise.segmentation.report.table import Row
 from rankwise.wording import counted, plain_name
 
 Methods = Mapping[str, Sequence[Row]]

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.data.labels import Labels
-from rankwise.report import scores
-from rankwise.transforms.restore import FOREGROUND, KeepLargestComponentd
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.report import scores
+from rankwise.segmentation.transforms.restore import FOREGROUND, KeepLargestComponentd
 from rankwise_tools.results.masks import Pair, for_each
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
-from rankwise.report import charts, table
-from rankwise.report.intervals import Estimate
-from rankwise.report.slices import colour
-from rankwise.report.table import ALL_CLASSES
+from rankwise.segmentation.report import charts, table
+from rankwise.segmentation.report.intervals import Estimate
+from rankwise.segmentation.report.slices import colour
+from rankwise.segmentation.report.table import ALL_CLASSES
 from rankwise_tools.results import tables
 from rankwise_tools.results.paired import Line
 

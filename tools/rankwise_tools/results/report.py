@@ -6,8 +6,8 @@ from typing import Any
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.report import page
-from rankwise.report.report import write_report
+from rankwise.segmentation.report import page
+from rankwise.segmentation.report.report import write_report
 from rankwise_tools.results import tables
 from rankwise_tools.results.comparison import compare
 from rankwise_tools.running.studies import MANIFEST

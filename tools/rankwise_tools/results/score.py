@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from rankwise import schema
-from rankwise.data import annotated, brats, checks, images
-from rankwise.data.labels import Labels
-from rankwise.data.layouts import ROLE_IN_NAME
-from rankwise.data.listing import Case, Listing, images_by_name, two_files
 from rankwise.errors import UserError
-from rankwise.files import read_json
-from rankwise.plan.plan import Plan
-from rankwise.report import scores
+from rankwise.reading import read_json
+from rankwise.segmentation.data import annotated, brats, checks, images
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.layouts import ROLE_IN_NAME
+from rankwise.segmentation.data.listing import Case, Listing, images_by_name, two_files
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.report import scores
 from rankwise.wording import counted
 from rankwise_tools.arguments import lesion_rule, number
 from rankwise_tools.results import tables

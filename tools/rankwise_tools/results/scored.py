@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.data.listing import Case, composed
 from rankwise.errors import UserError
-from rankwise.report import patients, table
-from rankwise.report.run import Run
+from rankwise.segmentation.data.listing import Case, composed
+from rankwise.segmentation.report import patients, table
+from rankwise.segmentation.report.run import Run
 from rankwise_tools.running import studies
 
 SHARES = ("dice", "surface_dice", "precision", "recall", "lesion_f1", "lesion_dice")

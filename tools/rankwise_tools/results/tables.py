@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rankwise.report.page import number
-from rankwise.report.table import SHOWN, Row, quality_scores, scores_in
+from rankwise.segmentation.report.page import number
+from rankwise.segmentation.report.table import SHOWN, Row, quality_scores, scores_in
 
 
 def as_text(head: Sequence[Any], rows: Sequence[Sequence[Any]], names: int = 1) -> str:

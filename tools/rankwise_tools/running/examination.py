@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 import torch
 
-from rankwise.runtime import failure, logs, pulse, resources, startup, watchdog, world
-from rankwise.store.entries import Store
+from rankwise.core.cache.entries import Store
+from rankwise.core.ranks import failure, heartbeat, logs, resources, startup, watchdog, world
 from rankwise.wording import counted
 from rankwise_tools.running import facts, trials
 
@@ -72,7 +72,7 @@ class Examination:
         with ExitStack() as cleanup:
             logs.to_console(cleanup)
             self.watchdog.start()
-            for number in pulse.STOP_SIGNALS:  # there is nothing to save
+            for number in heartbeat.STOP_SIGNALS:  # there is nothing to save
                 signal.signal(number, self._interrupt)
             try:
                 self._examine()
@@ -109,10 +109,10 @@ class Examination:
     def _introduce(self) -> None:
         settings = self.settings
         stuck = f"On {self.who}, nvidia-smi or the cache's disk does not answer. Try another node, or set cache_dir."
-        with pulse.waiting(lambda: stuck):
+        with heartbeat.waiting(lambda: stuck):
             self.unshown_facts = facts.describe_rank(settings.device, self.store.cache_dir)
         self.name = "rendezvous"
-        me = world.meet()
+        me = world.find_ranks()
         if me.size > 1:  # only now is it known which ranks share a host, and so which GPU is ours
             self.unshown_facts = facts.describe_rank(settings.device, self.store.cache_dir)
         everyone, self.unshown_facts = world.roll_call((socket.gethostname(), self.unshown_facts)), ""
@@ -173,7 +173,7 @@ class Examination:
             self._report((OK, result.result() + note), limit)
 
     def _timed(self, trial: Callable[[], str], remedy: str) -> str:
-        with pulse.waiting(lambda: f"The {self.name} hangs on {self.who}. {remedy}"):
+        with heartbeat.waiting(lambda: f"The {self.name} hangs on {self.who}. {remedy}"):
             return trial()
 
     def _together(self, name: str, trial: Callable[[], str], remedy: str) -> None:
@@ -234,4 +234,4 @@ class Examination:
     def _interrupt(self, *_: object) -> None:
         if not self.ending.locked():
             _end_children()
-            os._exit(pulse.EXIT_STOPPED)
+            os._exit(heartbeat.EXIT_STOPPED)

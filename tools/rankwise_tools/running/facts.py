@@ -14,8 +14,8 @@ import psutil
 import torch
 
 import rankwise
+from rankwise.core.ranks import resources, world
 from rankwise.errors import UserError
-from rankwise.runtime import resources, world
 
 SETTINGS = (
     *("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_", "MASTER_", "OMP_NUM_THREADS", "SLURM_JOB_ID"),

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
+from rankwise.core.ranks.heartbeat import EXIT_STOPPED
+from rankwise.core.ranks.lease import Lease
 from rankwise.errors import UserError
-from rankwise.runtime.lease import Lease
-from rankwise.runtime.pulse import EXIT_STOPPED
 from rankwise.wording import counted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import count, lesion_rule, number, switch
@@ -139,7 +139,7 @@ def _with_moved_data(planned: list[Study], overrides: dict[str, Any]) -> list[St
 
 
 def _check_places(root: Path, planned: list[Study]) -> None:
-    from rankwise.report.scores import refuse_foreign_table  # it imports MONAI
+    from rankwise.segmentation.report.scores import refuse_foreign_table  # it imports MONAI
 
     for study in planned:
         if study.can_score:

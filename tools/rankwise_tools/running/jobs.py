@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.runtime.pulse import EXIT_STOPPED, STOP_SIGNALS
+from rankwise.core.ranks.heartbeat import EXIT_STOPPED, STOP_SIGNALS
 from rankwise_tools.running.slots import Slot
 
 PROGRESS_SECONDS = 60.0

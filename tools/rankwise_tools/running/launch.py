@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rankwise.runtime.pulse import EXIT_STOPPED, STOP_SIGNALS
+from rankwise.core.ranks.heartbeat import EXIT_STOPPED, STOP_SIGNALS
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags, as_override, count
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
+from rankwise.core.handlers.records import read_records
 from rankwise.errors import UserError
-from rankwise.report.metrics import read_records
-from rankwise.report.run import WARM_UP_STEPS, Run, samples_per_second
-from rankwise.train.engine.advice import as_flags, can_split, ways_to_occupy
-from rankwise.train.engine.batch_scale import LARGEST_SHOWN
+from rankwise.segmentation.report.run import WARM_UP_STEPS, Run, samples_per_second
+from rankwise.segmentation.training.advice import as_flags, can_split, ways_to_occupy
+from rankwise.segmentation.training.batch_scale import LARGEST_SHOWN
 from rankwise.wording import counted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import count

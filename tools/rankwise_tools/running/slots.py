@@ -60,7 +60,7 @@ def _place(core: int) -> tuple[int, ...]:
 def this_machine(device: Any = "auto") -> Machine:
     import torch
 
-    from rankwise.runtime import resources
+    from rankwise.core.ranks import resources
 
     if ":" in str(device):
         raise UserError(f"Each job gets GPUs of its own, so device cannot be {device}. Use CUDA_VISIBLE_DEVICES.")

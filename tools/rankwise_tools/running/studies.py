@@ -10,7 +10,8 @@ from typing import Any
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import read_json, sha256
+from rankwise.files import sha256
+from rankwise.reading import read_json
 from rankwise.text import as_list
 from rankwise_tools import catalogue
 from rankwise_tools.running.launch import bundle_command

@@ -12,12 +12,12 @@ from monai.networks.nets import DynUNet
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rankwise.core.cache.entries import Store
+from rankwise.core.ranks import world
+from rankwise.core.ranks.devices import autocast, send
+from rankwise.core.ranks.workers import in_workers
 from rankwise.errors import UserError
-from rankwise.kernels.accelerate import accelerate
-from rankwise.runtime import world
-from rankwise.runtime.devices import autocast, send
-from rankwise.runtime.workers import in_workers
-from rankwise.store.entries import Store
+from rankwise.extras.kernels.accelerate import accelerate
 from rankwise.wording import counted
 
 # An image and a label of 128 cubed in fp32: a usual sample.

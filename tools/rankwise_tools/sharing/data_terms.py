@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
-from rankwise.files import read_json, read_text
+from rankwise.reading import read_json, read_text
 
 PACKED = "docs/data_license.txt"  # where the model zoo has it
 KEYS = {"name": ("name",), "licence": ("licence", "license"), "citation": ("citation", "reference", "references")}

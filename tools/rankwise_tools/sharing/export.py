@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.model.preprocessing import Preprocessing
-from rankwise.networks.heads import heads_of
+from rankwise.segmentation.networks.heads import heads_of
+from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise_tools.arguments import switch
 from rankwise_tools.sharing.trained import Trained, find_models
 

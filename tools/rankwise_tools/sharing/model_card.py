@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import rankwise
-from rankwise.files import read_json
-from rankwise.plan import storage
-from rankwise.plan.plan import Plan
-from rankwise.report import scores
-from rankwise.report.metrics import read_records
-from rankwise.report.run import BEST_FILE, VALIDATION_FILE
+from rankwise.core.handlers.records import read_records
+from rankwise.reading import read_json
+from rankwise.segmentation.plan import storage
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.run import BEST_FILE, VALIDATION_FILE
 from rankwise.wording import counted
 from rankwise_tools.sharing import recipe
 from rankwise_tools.sharing.data_terms import PACKED, Terms

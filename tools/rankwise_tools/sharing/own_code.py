@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
-from rankwise.plan.trust import REMEDY
+from rankwise.segmentation.plan.trust import REMEDY
 from rankwise.text import unquoted
 
 PROVIDED = {"rankwise", "monai", "torch", "numpy", "ignite", *sys.stdlib_module_names}

@@ -14,8 +14,9 @@ from typing import Any
 import rankwise
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.files import read_json, size_text
-from rankwise.plan import chain
+from rankwise.files import size_text
+from rankwise.reading import read_json
+from rankwise.segmentation.plan import chain
 from rankwise.text import unquoted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import switch

@@ -9,7 +9,7 @@ from monai.bundle import ConfigParser
 
 from rankwise import schema
 from rankwise.errors import UserError
-from rankwise.files import read_json
+from rankwise.reading import read_json
 from rankwise.text import quoted
 from rankwise_tools import catalogue
 from rankwise_tools.sharing.own_code import texts_in

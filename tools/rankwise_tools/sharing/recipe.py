@@ -5,10 +5,10 @@ from typing import Any
 
 from monai.utils import ensure_tuple
 
-from rankwise.files import read_json
-from rankwise.plan.plan import Plan
+from rankwise.reading import read_json
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.transforms.restore import FOREGROUND
 from rankwise.text import unquoted
-from rankwise.transforms.restore import FOREGROUND
 from rankwise_tools import catalogue
 from rankwise_tools.sharing.own_code import texts_in
 from rankwise_tools.sharing.trained import Trained

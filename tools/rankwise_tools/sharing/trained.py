@@ -11,12 +11,12 @@ from monai.bundle import ConfigParser
 from torch import nn
 
 from rankwise.errors import UserError
-from rankwise.files import read_json, read_text
-from rankwise.model.stored import checked
-from rankwise.networks.weights import load_weights, read_weights
-from rankwise.plan import trust
-from rankwise.plan.build import build_network
-from rankwise.plan.plan import Plan
+from rankwise.reading import read_json, read_text
+from rankwise.segmentation.networks.weights import load_weights, read_weights
+from rankwise.segmentation.plan import trust
+from rankwise.segmentation.plan.build import build_network
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.predict.stored import checked
 from rankwise_tools.running.studies import SCORES, WEIGHTS
 
 SOURCE_LICENCE = "LICENSE"  # of an imported model, beside its weights

@@ -11,7 +11,7 @@ from typing import Any
 from rankwise import schema
 from rankwise.archive import unpack
 from rankwise.errors import UserError
-from rankwise.files import read_json
+from rankwise.reading import read_json
 from rankwise_tools import catalogue
 
 

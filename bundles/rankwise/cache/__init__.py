@@ -1,1 +1,0 @@
-"""The datasets that keep preprocessed cases in the store."""

@@ -1,0 +1,1 @@
+"""What serves any supervised MONAI bundle. It knows nothing of segmentation, plans or the config parser."""

@@ -1,0 +1,1 @@
+"""The store of preprocessed cases, and the two datasets over it."""

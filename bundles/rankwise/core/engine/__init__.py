@@ -1,0 +1,1 @@
+"""The loader, the step, and validation."""

@@ -1,0 +1,1 @@
+"""Checkpoints, stopping, logs and timing, for our engines and for MONAI's."""

@@ -1,0 +1,27 @@
+"""Settings of the whole process. A command keeps them; a script or an application that hosts us gets its own back."""
+
+import time
+
+import psutil
+
+from rankwise.core.ranks import failure
+from rankwise.core.ranks.allocator import tune_process
+
+is_ours = False
+
+
+def own() -> None:
+    """Say that this process is a command's, which ends with the job."""
+    global is_ours
+    is_ours = True
+    failure.explain_uncaught_errors()
+
+
+def tune_allocator() -> None:
+    if is_ours:  # glibc cannot say what its settings were, so they could not be put back
+        tune_process()
+
+
+def start_time() -> float:
+    """A queue's clock starts with the process, but a host may be far older than its run."""
+    return psutil.Process().create_time() if is_ours else time.time()

@@ -1,0 +1,1 @@
+"""What few runs need. The plain path imports none of it."""

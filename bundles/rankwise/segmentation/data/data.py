@@ -1,0 +1,294 @@
+"""A job's data: found, read, checked and split."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rankwise.core.cache.entries import Store
+from rankwise.errors import UserError
+from rankwise.reading import read_json
+from rankwise.segmentation.data import annotated, brats, checks, layouts, masks, splits
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
+from rankwise.segmentation.data.lists import listing_of
+from rankwise.segmentation.data.survey import Record, survey
+from rankwise.segmentation.options import Options
+from rankwise.wording import counted
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Inspection:
+    """All that was learned by reading the data. `records` has the cases that could be read."""
+
+    records: dict[str, Record]
+    problems: list[Problem]
+    channels: list[str] = field(default_factory=list)
+    labels: Labels | None = None
+    split: splits.Split = field(default_factory=list)
+    drawn: dict[str, annotated.Drawn] = field(default_factory=dict)  # for the cases of which the data says so
+
+
+def _files_of(item: Mapping[str, Any]) -> tuple[str, ...]:
+    image = item["image"][0] if isinstance(item["image"], list | tuple) else item["image"]
+    return tuple(os.path.realpath(str(path)) for path in (image, item.get("label")))
+
+
+class LazyItems(Sequence):
+    """A list that is made when first used, so that a dataset can be built with no data at hand."""
+
+    def __init__(self, make: Callable[[], Sequence[Case]]) -> None:
+        self.make = make
+
+    @cached_property
+    def items(self) -> list[dict[str, Any]]:
+        return [case.item() for case in self.make()]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.items[index]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a trained model asks of the data. `split` is the file of its run, and `fold` the one that it trained on."""
+
+    channels: list[str] | None = None
+    labels: Labels | None = None
+    split: Path | None = None
+    fold: int | str = 0
+
+
+class Data:
+    """`kind` is labelled, brats, unlabelled or unlabelled_brats. For inference, only BraTS data differs from the rest.
+
+    Args:
+        given: the training and the validation cases, if a host application supplies them.
+        expected: called when the data is first read.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        kind: str = "labelled",
+        for_inference: bool = False,
+        given: Sequence[list[Any] | None] = (None, None),
+        expected: Callable[[], Expected] | None = None,
+    ) -> None:
+        self.options = options
+        self.kind = kind
+        self.for_inference = for_inference
+        self.labelled = not kind.startswith("unlabelled") and not for_inference
+        self.given, self.expected = given, expected
+        self.training = LazyItems(lambda: self.part("train"))
+        self.validation = LazyItems(lambda: self.part("val"))
+        self.evaluation = LazyItems(self._cases_to_score)
+        self.everything = LazyItems(lambda: self.listing.cases)
+
+    @cached_property
+    def model(self) -> Expected:
+        return self.expected() if self.expected else Expected()
+
+    @cached_property
+    def fold(self) -> Any:
+        return self.model.fold if self.options.fold == "auto" else self.options.fold
+
+    @cached_property
+    def model_channels(self) -> list[str] | None:
+        return self.model.channels
+
+    @cached_property
+    def listing(self) -> Listing:
+        options = self.options
+        if self.given[0] is not None:  # a host application has put its own cases in the datasets
+            parts = zip(self.given, ("training", "validation"), strict=True)
+            entries = [{**entry, "fold": fold} for part, fold in parts for entry in part or ()]
+            listing = listing_of(entries, [Path(options.dataset_dir or ".")], self.labelled, "of the host application")
+        else:
+            with masks.hidden_in(Path(options.output_dir) if self.for_inference and options.output_dir else None):
+                listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
+        check_count(len(listing.cases), "The data")
+        if options.modality:
+            listing.description = {**listing.description, "channel_names": options.modality}
+        if self.kind == "unlabelled" or (self.for_inference and len(self.model_channels or ()) == 1):
+            layouts.split_numbered_cases(listing)
+        if self.kind in ("brats", "unlabelled_brats"):
+            brats.order_modalities(listing, self.model_channels or brats.MODALITIES)
+        elif self.model_channels:
+            brats.match_channels(listing, self.model_channels)
+        listing.problems += checks.repeated_names(listing.cases)
+        splits.assign_groups(listing.cases, options.group_pattern)
+        if self.for_inference:
+            logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
+        return listing
+
+    @cached_property
+    def inspection(self) -> Inspection:
+        """Read and check everything, and collect the problems instead of stopping at one. All ranks must ask."""
+        listing = self.listing
+        store = None if self.options.cache_mode == "off" else Store(self.options.cache_dir)
+        results = dict(zip((case.name for case in listing.cases), survey(listing.cases, store), strict=True))
+        records = {name: result for name, result in results.items() if isinstance(result, Record)}
+        unreadable = [Problem(name, result) for name, result in results.items() if isinstance(result, str)]
+        found = Inspection(records, [*listing.problems, *unreadable])
+        if not records:
+            return found
+        count = checks.usual_channel_count(records)
+        found.channels = self.model_channels or listing.channels or [f"channel_{index}" for index in range(count)]
+        found.problems += checks.channel_counts(records, len(found.channels))
+        found.problems += checks.outliers(records, found.channels)
+        if not (self.model_channels or listing.channels):
+            found.problems += checks.unnamed_ct(records)
+        for step in (self._find_labels, self._find_drawn, self._find_split):
+            try:
+                step(found)
+            except UserError as error:
+                found.problems.append(Problem("dataset", str(error)))
+        return found
+
+    def _find_labels(self, found: Inspection) -> None:
+        if not self.labelled:
+            return
+        values = [set(record.label_values) for record in found.records.values() if record.label_values]
+        if self.kind == "brats":
+            coding = self.options.label_coding
+            if coding == "auto":
+                coding = brats.recognise_coding(self.listing, values, getattr(self.model.labels, "coding", None))
+            found.labels = Labels.of_brats(coding, cavity=any(brats.CAVITY in case for case in values))
+        elif self.model.labels and self.listing.description.get("labels"):
+            theirs = Labels.of_dataset(self.listing.description, ())
+            found.labels = self.model.labels.matched(theirs, set().union(*values))
+        else:
+            found.labels = self.model.labels or Labels.of_dataset(self.listing.description, set().union(*values))
+            if not (self.model.labels or self.listing.description.get("labels")):
+                found.problems += checks.stray_values(found.records)
+        found.problems += checks.label_values(self.listing.cases, found.records, found.labels)
+
+    def _find_drawn(self, found: Inspection) -> None:
+        if not found.labels:
+            return
+        beside = [Path(self.options.dataset_dir, "dataset.json")] if self.options.dataset_dir else []
+        drawn, problems = annotated.find(self.listing, beside)
+        found.problems += problems
+        for name, record in found.records.items():
+            if name in drawn:
+                faults = list(annotated.faults(name, drawn[name], found.labels, record.label_values or ()))
+                found.problems += faults
+                found.drawn |= {} if faults else {name: drawn[name]}
+
+    def undrawn(self, labels: Labels | None) -> dict[str, list[str]]:
+        """By case, those of the classes of `labels` that were not drawn. Cases with all of them are left out."""
+        drawn = self.checked.drawn if labels and self.labelled else {}
+        return {name: names for name, own in drawn.items() if labels and (names := own.undrawn(labels))}
+
+    def name_of(self, item: Mapping[str, Any]) -> str | None:
+        """Which case a dataset's item is. A host application's items need have no name."""
+        if item.get("name") in self.checked.records:
+            return str(item["name"])
+        return self._names_by_files.get(_files_of(item))
+
+    @cached_property
+    def _names_by_files(self) -> dict[tuple[str, ...], str]:
+        return {_files_of(case.item()): case.name for case in self.listing.cases}
+
+    def listed_split(self) -> splits.Split:
+        """The split, found without opening an image."""
+        found = Inspection({}, [])
+        self._find_split(found)
+        return found.split
+
+    def _find_split(self, found: Inspection) -> None:
+        cases = self.listing.cases
+        if self.options.split:
+            found.split = splits.read_split(Path(self.options.split), cases)
+        elif listed := splits.listed_split(cases):
+            found.split = listed
+            self.fold = 0 if self.options.fold == "auto" and len(listed) == 1 else self.fold
+        elif (reused := self._split_of_model()) is not None:
+            found.split = reused
+        elif self.listing.split_file:
+            found.split = splits.read_split(self.listing.split_file, cases)
+        elif self.given[0] is None:
+            found.split = splits.nnunet_split(cases)
+        found.problems += splits.left_out(found.split, cases)
+        digests: dict[str, str | None] = {name: record.image_digest for name, record in found.records.items()}
+        found.problems += splits.leaks(found.split, digests, "its image is a duplicate of", "Remove one.")
+        patients = {case.name: case.group for case in cases}
+        found.problems += splits.leaks(found.split, patients, "its patient is that of", "Put both in one fold.")
+        found.problems[:0] = splits.unnamed_patients(found.split, cases)  # first, since a log shows only a few
+
+    def _split_of_model(self) -> splits.Split | None:
+        """The model's own split if this is its data; no split if it has seen none of these cases."""
+        if self.model.split is None or not self.model.split.is_file():
+            return None
+        split = splits.read_split(self.model.split)
+        seen, names = splits.names_in(split), {case.name for case in self.listing.cases}
+        return split if seen & names else [] if self.options.fold == "auto" else None
+
+    @cached_property
+    def checked(self) -> Inspection:
+        """The inspection of data that is fit to use, with its findings logged."""
+        found = self.inspection
+        checks.raise_errors(found.problems)
+        logger.info(
+            "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.source, found.channels
+        )
+        if found.labels and found.labels.coding:
+            logger.info(
+                "Label coding: %s (necrosis %d, oedema %d, enhancing %d).",
+                found.labels.coding,
+                *found.labels.values[1:4],
+            )
+        if found.problems:
+            logger.warning("Doubts about the data:\n%s", checks.listed(found.problems, most=5))
+        return found
+
+    def overlook_errors(self) -> bool:
+        """Go on with the sound cases alone, to show what the plan would be. Return whether that is possible."""
+        found = self.inspection
+        faulty = {problem.case for problem in found.problems if problem.is_error}
+        records = {name: record for name, record in found.records.items() if name not in faulty}
+        self.listing.cases = [case for case in self.listing.cases if case.name in records]
+        self.checked = replace(found, records=records, problems=[])
+        return bool(records) and (found.labels is not None or not self.labelled)
+
+    def _cases_to_score(self) -> list[Case]:
+        cases = self.part("val") or self.listing.cases
+        if self.model.split and self.model.split.is_file() and self.model_fold is not None:
+            split = splits.read_split(self.model.split)
+            is_fold = isinstance(self.model_fold, int) and self.model_fold < len(split)
+            trained = set(split[self.model_fold]["train"]) if is_fold else splits.names_in(split)
+            if seen := [case.name for case in cases if case.name in trained]:
+                logger.warning(
+                    "The model trained on cases named like %d of these %d, such as %s. Their scores may be too good.",
+                    *(len(seen), len(cases), seen[0]),
+                )
+        return cases
+
+    @property
+    def model_fold(self) -> Any:
+        plan = self.model.split and self.model.split.parent / "models" / "plan.json"
+        return read_json(plan).get("data", {}).get("fold") if plan and plan.is_file() else None
+
+    def identity(self) -> dict[str, Any]:
+        """The fold, each case's content, grid, side of the split and undrawn classes: what a resume must find."""
+        content = {name: [r.image_digest, r.label_digest] for name, r in self.checked.records.items()}
+        sides = {case.name: side for side in ("train", "val") for case in self.part(side)}
+        grids = {name: record.affine for name, record in self.checked.records.items()}
+        undrawn = self.undrawn(self.checked.labels)
+        return {"fold": self.fold, "data": content, "grids": grids, "split": sides, "undrawn": undrawn}
+
+    def part(self, side: str) -> list[Case]:
+        """The `train` or `val` cases of the job's fold."""
+        split = self.checked.split
+        if self.fold == "all" or not split:
+            return self.listing.cases if side == "train" else []
+        names = set(splits.select(split, self.fold)[side])
+        return [case for case in self.listing.cases if case.name in names]

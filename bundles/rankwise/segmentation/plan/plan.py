@@ -1,0 +1,145 @@
+"""The plan: everything that is derived from the data, as a file that a user can read and edit."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rankwise import schema
+from rankwise.errors import UserError
+from rankwise.files import write_text
+from rankwise.reading import read_json
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.plan import chain as chains
+from rankwise.segmentation.plan import trust
+
+FORMAT_VERSION = 3
+# Only an imported model needs format 3 and these fields. Other plans leave them out, so earlier releases read those.
+IMPORTED_FIELDS = {"window_placement": "centred", "largest_component": None, "imported": None}
+AS_STORED = ("any", "unknown")  # orientations that turn nothing: the training files had several, or nobody has said
+NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
+
+
+def is_orientation(text: str) -> bool:
+    return len(text) == 3 and all(any(letter in text for letter in pair) for pair in ("RL", "AP", "SI"))
+
+
+@dataclass
+class Plan:
+    """Sizes and axes are in the order of `orientation`. `data` describes the training data and changes nothing."""
+
+    bundle: str
+    channels: list[str]
+    labels: Labels | None
+    orientation: str
+    spacing: Sequence[float | None] | None  # None keeps a case's own
+    interpolation: str
+    normalization: list[dict[str, Any]]
+    patch_size: list[int]
+    global_batch_size: int
+    network: dict[str, Any]
+    batch_dice: bool = False
+    mirror_axes: list[int] = field(default_factory=lambda: [0, 1, 2])
+    thick_axis: int | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    has_weights: bool = field(default=False, compare=False)  # then nothing may change the network; not saved
+    chain: chains.Chain | None = None  # of preprocessing; None leaves it to the config
+    unitless_spacing: float | None = None  # set if the model was trained without converting units; see `as_trained`
+    window_placement: str = "centred"  # see `SlidingWindow`
+    largest_component: list[str] | None = None  # saved post-processing, which the option of this name replaces
+    imported: dict[str, Any] | None = None  # where the model came from
+
+    @property
+    def is_as_stored(self) -> bool:
+        return self.orientation in AS_STORED
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.channels)
+
+    @property
+    def out_channels(self) -> int:
+        return self.labels.outputs if self.labels else 0
+
+    @property
+    def spacing_text(self) -> str:
+        return f"[{', '.join(str(side or 'as stored') for side in self.spacing)}]" if self.spacing else "as stored"
+
+    @property
+    def sigmoid(self) -> bool:
+        return bool(self.labels and self.labels.paint)
+
+    @property
+    def ignores_voxels(self) -> bool:
+        return bool(self.labels and self.labels.ignore is not None)
+
+    @property
+    def masked_channels(self) -> list[int]:
+        return [index for index, rule in enumerate(self.normalization) if rule["scheme"] == "masked_zscore"]
+
+    @property
+    def preprocessing(self) -> list[Any]:
+        """What two models must share to be averaged."""
+        outputs = self.labels and (list(self.labels.classes), not self.sigmoid and self.labels.class_indices)
+        chain = self.chain or chains.stock(self.bundle)
+        return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
+
+    def to_json(self) -> dict[str, Any]:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del content["has_weights"]
+        if not self.is_as_stored and all(content[name] == usual for name, usual in IMPORTED_FIELDS.items()):
+            content = {name: value for name, value in content.items() if name not in IMPORTED_FIELDS}
+            content["format_version"] = 2
+        return content
+
+    def text(self) -> str:
+        spread_out = json.dumps(self.to_json(), indent=2, ensure_ascii=False)
+        return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.text())
+
+    @classmethod
+    def load(cls, path: Path, trust_code: bool = False) -> "Plan":
+        """With `trust_code`, the modules that it names are imported, even from its run's folder."""
+        content = read_json(path)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}, from a newer rankwise. Upgrade rankwise.")
+        schema.validate(content, "plan", path)
+        if content.pop("format_version") == 1:
+            content.setdefault("chain", chains.of_format_1(Path(path), content["bundle"]))
+            usual = content["data"].get("median_spacing") or content["spacing"] or [1.0]
+            content["unitless_spacing"] = max(*usual, 1e-5)  # the median was rounded, perhaps to 0
+        plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
+        if fault := plan._inconsistency():
+            raise UserError(f"The plan {path} is inconsistent: {fault}.")
+        if trust_code or any(Path(path).parent.glob("*.pt*")):  # else it is a plan on its own, and no run's
+            trust.admit(Path(path), [plan.network, plan.chain], trust_code)
+        return plan
+
+    def _inconsistency(self) -> str | None:
+        if len(self.normalization) != len(self.channels):
+            return "normalization needs one entry for each of the channels"
+        for rule in self.normalization:
+            if not set(NEEDS.get(rule["scheme"], ())) <= set(rule):
+                return f"the scheme {rule['scheme']} needs {', '.join(NEEDS[rule['scheme']])}"
+        if not (self.is_as_stored or is_orientation(self.orientation)):
+            return "orientation needs one letter each of RL, AP and SI"
+        if self.labels:
+            named = {value for members in self.labels.classes.values() for value in members}
+            if not named.union(value for _, value in self.labels.paint or ()) <= set(self.labels.values):
+                return "labels.classes and labels.paint may use only labels.values"
+        return None
+
+    @classmethod
+    def beside(cls, weights: str | Path, trust_code: bool = False) -> "Plan | None":
+        path = Path(weights).with_name("plan.json")
+        if not path.is_file():
+            return None
+        plan = cls.load(path, trust_code)
+        trust.admit(path, [], trust_code)  # whatever the weights are called
+        plan.has_weights = True
+        return plan

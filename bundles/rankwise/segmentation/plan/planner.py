@@ -1,0 +1,266 @@
+"""Choosing the job's plan: from the data, from a file, or from beside the weights."""
+
+import logging
+import re
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from rankwise.core.ranks import world
+from rankwise.core.ranks.job import Job
+from rankwise.errors import UserError
+from rankwise.limits import MOST_VALUES
+from rankwise.segmentation.data import checks, headers, volumes
+from rankwise.segmentation.data.data import Data, Expected, Inspection
+from rankwise.segmentation.data.images import axis_order, read_volume
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.networks.weights import Weights, read_weights
+from rankwise.segmentation.options import Options
+from rankwise.segmentation.plan import chain, finetuning, presets, storage, trust
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.wording import plain_name
+
+logger = logging.getLogger(__name__)
+
+
+class Rules(Protocol):
+    """What differs between bundles."""
+
+    def from_data(self, found: Inspection) -> Plan: ...
+
+    def without_data(self, weights: Weights | None = None) -> Plan: ...
+
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None: ...
+
+
+def sided(names: Iterable[str]) -> list[str]:
+    """The names that say left or right, or differ from another in just an l and an r, as lkid and rkid do."""
+    spaced = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip() for name in names}
+    found = set()
+    for name in spaced.values():
+        if re.search(r"\b(left|right)|(left|right)$", name) and not name.endswith(("bright", "cleft")):
+            found.add(name)
+        if twins := {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & {*spaced.values()} - {name}:
+            found |= {name, *twins}
+    return [name for name in spaced if spaced[name] in found]
+
+
+def are_sided(names: Iterable[str]) -> bool:
+    return bool(sided(names))
+
+
+def checkpoints(options: Options) -> list[str]:
+    return list(options.checkpoint or [str(Path(options.bundle_root, "models", "model.pt"))])
+
+
+def trusts(options: Options, file: str) -> bool:
+    """Whether the code that comes with a file may run. That of the running bundle does anyway."""
+    root = Path(options.bundle_root)
+    return options.trust_code or (root.is_absolute() and trust.folder_of(Path(file)) == root.resolve())
+
+
+class Planner:
+    """`task` is train, evaluate or inference."""
+
+    def __init__(self, options: Options, data: Data, rules: Rules, task: str) -> None:
+        self.options = options
+        self.data = data
+        if not data.expected:  # it was built outside a config
+            self.data = Data(data.options, data.kind, data.for_inference, data.given, lambda: self.expected)
+        self.rules = rules
+        self.task = task
+        self._plan: Plan | None = None
+        self._is_stand_in = False
+        self._is_prepared = False
+        self._is_hosted = False
+
+    @property
+    def expected(self) -> Expected:
+        """What the model asks of the data. Nothing, while the plan is yet to be made from that."""
+        if self._is_hosted:
+            return Expected(self.plan().channels, self.plan().labels)
+        if self.task == "train" and not self.options.plan:
+            return Expected()
+        plan, is_stored = self._on_disk
+        expected = Expected(plan.channels, plan.labels if is_stored else None)
+        split = Path(checkpoints(self.options)[0]).parent.parent / "split.json"
+        fold = plan.data.get("fold", 0)
+        if plan.imported:  # it comes without its split
+            fold = plan.imported.get("fold", 0) if self.options.split else "all"
+        return replace(expected, split=split, fold=fold) if self.task == "evaluate" else expected
+
+    def plan(self) -> Plan:
+        """The prepared plan. Before that, as when a host application builds the bundle, one that needs no data."""
+        if self._plan is None:
+            stored = self._stored()
+            self._is_stand_in = stored is None
+            self._plan = stored or self.rules.without_data()
+            self._apply_options(self._plan, keep_patch=self.task == "train")
+        return self._plan
+
+    def _stored(self) -> Plan | None:
+        first, own = checkpoints(self.options)[0], getattr(self.rules, "bundle", "")
+        trusted = trusts(self.options, self.options.plan or first)
+        plan = Plan.load(Path(self.options.plan), trusted) if self.options.plan else Plan.beside(first, trusted)
+        # A name that is not ours is a user's copy, which may be of any bundle.
+        if plan and self.task != "train" and plan.bundle != own and chain.stock(plan.bundle) and chain.stock(own):
+            remedy = f"Use the {self.task}.json of {plan.bundle}." if plan.labels else "Fine-tune it with --pretrained."
+            raise UserError(f"{first} is a model of the bundle {plan.bundle}, not of {own}. {remedy}")
+        if plan and not plan.labels and self.task != "train":
+            raise UserError(f"{first} is pre-trained, and segments nothing. Fine-tune it with --pretrained.")
+        if plan and not plan.labels and self.data.labelled and self.options.plan and not self.options.pretrained:
+            raise UserError(f"{self.options.plan} is a plan of pre-training. Give its run's model as --pretrained.")
+        return plan
+
+    def prepare(self) -> None:
+        """Read and check the data, and settle the plan. All ranks must call this."""
+        if self.task == "train" and self.data.given[0] is not None and self._stored():
+            self.plan()  # a host that goes on training the bundle's model, on cases of its own
+            self.confirm()
+            return
+        plan = self._from_data() if self.task == "train" and not self.options.plan else self._from_file()
+        if self.task == "train" and (plan.has_weights or self.options.plan):
+            origin = self.options.pretrained if plan.has_weights else self.options.plan
+            presets.check_network(self.options.preset, plan.network, origin)
+        self._apply_options(plan)
+        self._plan, self._is_prepared = plan, True
+        if doubt := storage.doubt_about_model(plan):
+            logger.warning("%s", doubt)
+        if plan.imported and self.task == "evaluate" and self.data.fold == "all":
+            remedy = "If this is its training data, pass nnU-Net's splits_final.json as --split."
+            logger.warning("Every case is scored, and an imported model does not say which it has seen. %s", remedy)
+        if self.task != "inference":
+            self._describe_data(plan)
+        logger.info(
+            "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s.",
+            *(
+                plan.spacing_text,
+                plan.patch_size,
+                [r["scheme"] for r in plan.normalization],
+                plan.mirror_axes,
+            ),
+        )
+
+    def confirm(self) -> None:
+        """Check the data against the plan that a host application has built the network from."""
+        if self._is_prepared:
+            return
+        if self._is_stand_in:
+            raise UserError(
+                "The network was built before any data was read, and the bundle has no models/plan.json. "
+                "Write a plan with `rankwise check DATA --output plan.json`, and set the option plan to it."
+            )
+        plan, self._is_hosted = self.plan(), True
+        if self.task != "inference":
+            theirs, ours = self.data.checked.labels, plan.labels
+            if theirs and ours and theirs.classes != ours.classes:
+                raise UserError(
+                    f"The data's classes have the values {theirs.classes}, but the bundle was built for {ours.classes} "
+                    "before any data was read. Recode the labels, or use `python -m monai.bundle run`."
+                )
+            self._describe_data(plan)
+        self._is_prepared = True
+
+    def _from_data(self) -> Plan:
+        has_units = any(record.unit_mm != 1 for record in self.data.checked.records.values())
+        unitless_spacing = world.from_leader(self._unitless_spacing_so_far) if has_units else None
+        self._measure_as_trained(unitless_spacing)
+        plan = self.rules.from_data(self.data.checked)
+        plan.unitless_spacing = unitless_spacing
+        if plan.labels and (names := sided(plan.labels.classes)):
+            plan.mirror_axes = [axis for axis in plan.mirror_axes if plan.orientation[axis] not in "RL"]
+            if self.options.mirror_axes == "auto":
+                remedy = "To mirror all the same, pass --mirror_axes 0,1,2."
+                logger.info("The class names %s look sided, so nothing is mirrored left to right. %s", names, remedy)
+        self._adopt_pretrained(plan, is_from_data=True)
+        return plan
+
+    def _unitless_spacing_so_far(self) -> float | None:
+        """A run that began without converting units goes on so."""
+        job = Job(self.options, self.task)
+        plan = Plan.beside(job.models_dir / "model.pt") if any(job.output_dir.glob("checkpoints/step_*.pt")) else None
+        return plan.unitless_spacing if plan else None
+
+    def _measure_as_trained(self, unitless_spacing: float | None) -> None:
+        for record in self.data.checked.records.values():
+            if (scale := headers.as_trained(record.spacing, record.unit_mm, unitless_spacing)) != 1:
+                record.spacing, record.unit_mm = [float(f"{side * scale:.6g}") for side in record.spacing], 1.0
+
+    def _adopt_pretrained(self, plan: Plan, is_from_data: bool = False) -> None:
+        if path := self.options.pretrained:
+            source = Plan.beside(path, trusts(self.options, path))
+            if is_from_data and source and source.imported:
+                finetuning.follow(plan, source, read_volume(self.data.listing.cases[0].image[0]).axcodes)
+            self.rules.adopt(plan, read_weights(path), source)
+            plan.has_weights = source is not None
+
+    @cached_property
+    def _on_disk(self) -> tuple[Plan, bool]:
+        """The stored plan, or else the one that published weights imply; and whether it is the first."""
+        first = checkpoints(self.options)[0]
+        if self.task != "train" and not Path(first).is_file():
+            raise UserError(f"The checkpoint {first} is not a file. Pass --checkpoint RUN/models/model.pt.")
+        stored = self._stored()
+        return stored or self.rules.without_data(read_weights(first)), stored is not None
+
+    def _from_file(self) -> Plan:
+        plan = deepcopy(self._on_disk[0])
+        if self.task == "train":
+            self._adopt_pretrained(plan)
+        if self.task != "inference":
+            assumed, plan.labels = plan.labels, self.data.checked.labels  # the model's outputs, in the data's values
+            if assumed and plan.labels and not (self._on_disk[1] or assumed.coding):
+                plan.labels = self._for_bare_weights(assumed, plan.labels)
+        return plan
+
+    @staticmethod
+    def _for_bare_weights(published: Labels, theirs: Labels) -> Labels:
+        """Weights with no plan are the published ones if the data has just their classes. Else they may be anyone's."""
+        if {*map(plain_name, published.classes)} == {*map(plain_name, theirs.classes)}:
+            return published.matched(theirs, [*theirs.values, *filter(None, [theirs.ignore])])
+        logger.warning("No plan names the weights' outputs, so they are taken to be %s, in order.", [*theirs.classes])
+        return theirs
+
+    def _apply_options(self, plan: Plan, keep_patch: bool = False) -> None:
+        for name in ("global_batch_size", "mirror_axes", *(() if keep_patch and plan.has_weights else ("patch_size",))):
+            if getattr(self.options, name) != "auto":
+                setattr(plan, name, getattr(self.options, name))
+        if self.options.legacy_merging != "auto" and "legacy_merging" in plan.network:
+            plan.network["legacy_merging"] = self.options.legacy_merging
+
+    def _describe_data(self, plan: Plan) -> None:
+        self._measure_as_trained(plan.unitless_spacing)
+        records = self.data.checked.records
+        checks.odd_intensities(records, plan.channels, plan.normalization)
+        spacings = np.array([record.spacing for record in records.values()])
+        order = axis_order("RAS", "RAS" if plan.is_as_stored else plan.orientation)
+        shapes = np.array([record.shape for record in records.values()], float)
+        growth = np.nanprod(spacings[:, order] / np.array(plan.spacing or [None] * 3, float), axis=1)
+        cropped = np.array([np.prod(record.cropped_shape, dtype=float) for record in records.values()])
+        values = np.maximum(shapes.prod(axis=1), cropped * growth) * plan.in_channels
+        if values.max() > MOST_VALUES:
+            name = list(records)[int(values.argmax())]
+            raise UserError(
+                f"{name} would have {values.max():,.0f} values at the spacing {plan.spacing_text}; the limit is "
+                f"{MOST_VALUES:,}. Check its spacing, {records[name].spacing}, or use a plan with a coarser one."
+            )
+        plan.data = {
+            "cases": len(records),
+            "fold": self.data.fold,
+            "median_shape": np.median(shapes, axis=0)[order].round().astype(int).tolist(),
+            "median_spacing": np.median(spacings, axis=0)[order].round(4).tolist(),
+            "largest_case_values": int(values.max()),
+            "preprocessed_voxels": int((cropped * growth).sum()),
+        }
+        if labels := plan.labels:
+            undrawn = self.data.undrawn(labels)
+            sizes = [
+                {key: ml for key, ml in record.volumes_ml(labels.classes).items() if key not in undrawn.get(name, ())}
+                for name, record in records.items()
+            ]
+            plan.data["volumes_ml"] = volumes.ranges(sizes)

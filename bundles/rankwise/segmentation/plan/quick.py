@@ -1,0 +1,62 @@
+"""`quick_plan`: a spacing at which a small patch sees much of the case, and the thinnest class is still resolved."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rankwise.reading import read_json
+from rankwise.segmentation.data.survey import Record
+
+# Until a patch holds this share of a median case, voxels grow, as long as so many lie across the thinnest class.
+SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (0.15, 3))
+# A flat patch's network is laid out as for slices this much thicker, so its costly first stages work within the slice.
+SLICES_TAKEN_THICKER = 3
+
+
+def as_begun(output_dir: Path) -> bool:
+    """What `auto` means: true, but for a run that has begun without it."""
+    record = output_dir / "run.json"
+    if not (record.is_file() and any(output_dir.glob("checkpoints/step_*.pt"))):
+        return True
+    return bool(read_json(record)["options"].get("quick_plan"))
+
+
+def without_blanks(records: Sequence[Record]) -> list[Record]:
+    return [replace(record, cropped_shape=record.filled_shape or record.cropped_shape) for record in records]
+
+
+def thinnest_mm(records: Sequence[Record]) -> np.ndarray:
+    """Along each axis, the least of the label values' thicknesses: the mean length of its runs, in a median case."""
+    found: dict[int, list[np.ndarray]] = {}
+    for record in records:
+        for value, voxels, runs in zip(record.label_values or (), record.label_voxels, record.label_runs, strict=False):
+            if voxels:
+                found.setdefault(value, []).append(voxels / np.array(runs) * record.spacing)
+    return np.min([np.median(cases, axis=0) for cases in found.values()], axis=0) if found else np.zeros(3)
+
+
+def median_spacing(records: Sequence[Record]) -> np.ndarray:
+    return np.asarray(np.median([record.spacing for record in records], axis=0))
+
+
+def _median_extent(records: Sequence[Record]) -> np.ndarray:
+    return np.asarray(np.median([np.multiply(record.cropped_shape, record.spacing) for record in records], axis=0))
+
+
+def are_large(records: Sequence[Record], patch_voxels: int) -> bool:
+    """Whether a patch holds too little of a median case at the median spacing."""
+    share = SHARES_AND_VOXELS_ACROSS[0][0]
+    return bool(patch_voxels < share * (_median_extent(records) / median_spacing(records)).prod())
+
+
+def spacing(records: Sequence[Record], patch_voxels: int, slice_axis: int | None = None) -> np.ndarray:
+    """In RAS order. From the median, the finest axes grow first. A 2D network's `slice_axis` takes no part."""
+    chosen, extent = median_spacing(records), _median_extent(records)
+    seen, thinnest = np.arange(3) != slice_axis, thinnest_mm(records)
+    for share, across in SHARES_AND_VOXELS_ACROSS:
+        limit = np.maximum(seen * thinnest / across, chosen)
+        while patch_voxels < share * (extent / chosen)[seen].prod() and (free := chosen < limit).any():
+            chosen = np.minimum(np.maximum(chosen, 1.03 * chosen[free].min()), limit)
+    return np.asarray(chosen)

@@ -1,0 +1,53 @@
+"""From what a caller hands over to one case, with its channels in the model's order."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from nibabel.spatialimages import SpatialImage
+
+from rankwise.errors import UserError
+from rankwise.segmentation.data import brats, layouts
+from rankwise.segmentation.data.images import InMemory
+from rankwise.segmentation.data.listing import Case, Listing
+from rankwise.segmentation.plan.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+
+def item_of(image: Any, plan: Plan) -> dict[str, Any]:
+    """A file or folder is understood as the command understands it. A list is in order, unless names say otherwise."""
+    is_list = isinstance(image, list | tuple)
+    parts = list(image) if is_list else [image]
+    if not parts or not all(isinstance(part, str | os.PathLike | SpatialImage) for part in parts):
+        kind = type(parts[0] if parts else image).__name__
+        raise UserError(f"Cannot predict from this {kind}. Give a path, a nibabel image, or a list of its channels.")
+    sources = [InMemory(part) if isinstance(part, SpatialImage) else os.path.expanduser(part) for part in parts]
+    names = [(part.image.get_filename() or "image") if isinstance(part, InMemory) else part for part in sources]
+    if len(parts) > 1:
+        have, want = [brats.modality_of_file(name) for name in names], list(map(brats.modality, plan.channels))
+        if all(have) and all(want) and sorted(map(str, have)) != sorted(map(str, want)):
+            raise UserError(f"The files are named as {have}, but the model takes {plan.channels}. Give one of each.")
+        is_named = all(have) and len(set(have)) == len(have) and set(have) == set(want)
+        return {"name": "The image", "image": [sources[have.index(name)] for name in want] if is_named else sources}
+    in_memory = isinstance(sources[0], InMemory)
+    if not (in_memory or os.path.exists(names[0])):
+        raise UserError(f"{names[0]} does not exist. Give the path of an image or of a case's folder.")
+    if in_memory and not (parts[0].get_filename() and Path(names[0]).is_file()):
+        listing = Listing("one image", [Case("The image", names)])
+    else:
+        listing = layouts.discover(os.path.abspath(names[0]), None, labelled=False, for_inference=True)
+    if plan.in_channels == 1:
+        layouts.split_numbered_cases(listing)
+    if plan.labels and plan.labels.coding:
+        brats.order_modalities(listing, plan.channels)
+    else:
+        brats.match_channels(listing, plan.channels)
+    for problem in listing.problems:
+        if problem.is_error:
+            raise UserError(str(problem))
+        logger.warning("%s", problem.message.replace("set --modality", f"give a list of {plan.channels}"))
+    if len(listing.cases) != 1:
+        raise UserError(f"{names[0]} holds {len(listing.cases)} cases. Give one at a time, or use inference.json.")
+    return listing.cases[0].item() | ({"image": sources} if in_memory else {})

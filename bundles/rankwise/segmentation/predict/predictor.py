@@ -1,0 +1,283 @@
+"""A trained model as a plain object. The bundles' evaluation and inference predict through it too."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.inferers import Inferer, SlidingWindowInferer
+from monai.networks import eval_mode
+from torch import Tensor, nn
+
+from rankwise.core.cache import fingerprint
+from rankwise.core.ranks import resources
+from rankwise.core.ranks.devices import autocast
+from rankwise.errors import UserError, memory_for, user_error_in
+from rankwise.segmentation.data import checks
+from rankwise.segmentation.data.images import to_nifti
+from rankwise.segmentation.networks.heads import heads_of
+from rankwise.segmentation.networks.tuned import use_cpu_kernels
+from rankwise.segmentation.networks.weights import load_weights, read_weights
+from rankwise.segmentation.plan import storage, trust
+from rankwise.segmentation.plan.build import build_network, build_transform, check_patch_size
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.predict import frames, measures, stored
+from rankwise.segmentation.predict.inputs import item_of
+from rankwise.segmentation.predict.postprocessing import Postprocessing
+from rankwise.segmentation.predict.preprocessing import Preprocessing
+from rankwise.segmentation.predict.windows import SLICES_AT_ONCE, SlidingWindow, usual_batch_size
+from rankwise.segmentation.transforms.logits import Logits
+from rankwise.segmentation.transforms.restore import KeepLargestComponentd, Restored
+
+Model = str | os.PathLike
+Image = str | os.PathLike | nib.spatialimages.SpatialImage
+
+
+class Predictor:
+    """Get one from `load`.
+
+    Args:
+        networks: their logits are averaged. They are on `device` already.
+        mirror_axes: also average over all mirrorings along these.
+        output_coding: the BraTS coding of the masks, if not the training data's.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        networks: Sequence[nn.Module],
+        preprocessing: Callable,
+        inferer: Inferer,
+        postprocessing: Callable | None,
+        device: torch.device,
+        precision: str,
+        mirror_axes: Sequence[int] = (),
+        output_coding: str = "auto",
+        cpu_kernels: bool = True,
+    ) -> None:
+        if plan.labels is None:
+            raise UserError("This is a pre-trained encoder, which predicts nothing. Fine-tune it first.")
+        self.plan, self.labels, self.networks = plan, plan.labels, list(networks)
+        if isinstance(inferer, SlidingWindow) and plan.window_placement == "nnunet":
+            inferer.placement = plan.window_placement  # also in one that was not built from the plan
+        self.preprocessing, self.inferer = preprocessing, inferer
+        is_wrapped = isinstance(postprocessing, Postprocessing)
+        self.postprocessing: Any = postprocessing if is_wrapped else Postprocessing(postprocessing, plan)
+        self.device, self.precision, self.output_coding = device, precision, output_coding
+        dims = [2 + axis for axis in mirror_axes]
+        self.flips = [flip for count in range(len(dims) + 1) for flip in itertools.combinations(dims, count)]
+        for network in self.networks:
+            check_patch_size(network, plan.patch_size)
+            use_cpu_kernels(network, device, cpu_kernels)
+
+    @classmethod
+    def load(
+        cls,
+        model: Model | Sequence[Model],
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        tta: bool = False,
+        *,
+        cpu_kernels: bool = True,
+        trust_code: bool = False,
+    ) -> "Predictor":
+        """Read a run's folder, a `model.pt`, a packed bundle or a cross-validation. A list of them is an ensemble.
+
+        Args:
+            tta: average over mirrorings, for up to 8 times the work.
+            cpu_kernels: False leaves the network with torch's own kernels.
+            trust_code: import the modules that come with the model, or that its run names.
+        """
+        for name, value in {
+            "device": str(device),
+            "precision": precision,
+            "tta": tta,
+            "trust_code": trust_code,
+        }.items():
+            stored.checked(name, value)
+        resources.refuse_unusable_gpus(device)
+        device = resources.choose_device(device)
+        with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
+            paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
+            plans, networks = zip(*(_read(path, settings, trust_code) for path in paths), strict=True)
+        if settings.get("tta") and not tta:
+            warnings.warn("This model's own command predicts with tta. Pass tta=True for the same masks.", stacklevel=2)
+        plan = plans[0]
+        if doubt := storage.doubt_about_model(plan):
+            warnings.warn(doubt, stacklevel=2)
+        for path, other in zip(paths, plans, strict=True):
+            stored.refuse_other_preprocessing(plan, other, path)
+        return cls(
+            plan,
+            [network.to(device) for network in networks],
+            *_parts(plan, settings, device),
+            device,
+            resources.native_precisions(device)[0] if precision == "auto" else precision,
+            plan.mirror_axes if tta else (),
+            settings.get("output_coding", "auto"),
+            stored.checked("cpu_kernels", cpu_kernels),
+        )
+
+    def predict(self, image: Image | Sequence[Image], *, cine: bool = False) -> nib.Nifti1Image:
+        """The label values, on the input's grid. `image` is one case: a file, a folder, or a list of its channels.
+
+        With `cine`, the image's fourth axis is time, and so is the mask's.
+        """
+        with self._working():
+            case = self.segment(self._preprocess(image, cine))
+        if doubt := measures.doubt_about(measures.measure(case, self.plan)):
+            warnings.warn(f"{case['source']['name']}: {doubt}", stacklevel=2)
+        return self.mask_of(case)
+
+    def probabilities(self, image: Image | Sequence[Image], *, cine: bool = False) -> nib.Nifti1Image:
+        """On the input's grid and before post-processing, with the network's outputs along the last axis."""
+        with self._working():
+            case = self._preprocess(image, cine)
+            parts = [self._probabilities(frame, self._logits(frame)) for frame in case.get("frames", [case])]
+        values = np.stack(parts, axis=3) if "frames" in case else parts[0]
+        return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with eval_mode(*self.networks), memory_for("The image"):
+                yield
+        except RuntimeError as error:  # MONAI wraps whatever a transform raises
+            if cause := user_error_in(error):
+                raise UserError(str(cause)) from None
+            raise
+
+    def _preprocess(self, image: Any, cine: bool = False) -> dict[str, Any]:
+        item = item_of(image, self.plan)
+        case = {**(frames.preprocessed(item, self.preprocessing) if cine else self.preprocessing(item)), "source": item}
+        if doubt := self.doubt_about(case):
+            warnings.warn(f"{item['name']}: {doubt}", stacklevel=3)
+        return case
+
+    def doubt_about(self, case: Mapping[str, Any]) -> str | None:
+        spacing = case["geometry"]["spacing"]
+        usual: Any = self.plan.data.get("median_spacing") or self.plan.spacing
+        if usual and all(usual) and checks.far_off_spacing(spacing, usual):
+            return f"its spacing {spacing} mm is far from the training data's {usual}. Do not trust its prediction."
+        return storage.doubt_about_case(self.plan, case["geometry"])
+
+    def segment(self, case: Mapping[str, Any], probabilities: bool = False) -> dict[str, Any]:
+        """A preprocessed case with `pred`, its label values. The networks must be in `eval_mode`.
+
+        With `probabilities` it has those too, from the same pass through the network.
+        """
+        with memory_for(case.get("name", "The image")):
+            if "frames" in case:
+                return frames.joined(case, [self.segment(frame, probabilities) for frame in case["frames"]])
+            logits, more = self._logits(case), {}
+            if probabilities:
+                logits = logits.whole() if isinstance(logits, Logits) else logits
+                more["probabilities"] = self._probabilities(case, logits)
+            return {**self.postprocessing({**case, "pred": logits}), **more}
+
+    def _probabilities(self, case: Mapping[str, Any], logits: Any) -> np.ndarray:
+        return Restored(self.labels).probabilities({**case, "pred": logits})
+
+    def mask_of(self, case: Mapping[str, Any]) -> nib.Nifti1Image:
+        values = case["pred"]
+        if self.output_coding != "auto":
+            values = self.labels.of_brats(self.output_coding).to_values(self.labels.to_indices(values))
+        return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
+
+    def _logits(self, case: Mapping[str, Any]) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+            image = torch.as_tensor(np.ascontiguousarray(case["image"]))
+        if isinstance(self.inferer, SlidingWindow):
+            return self.inferer.lazily(image, self._average, self.device)
+        return self.inferer(image[None].to(self.device, torch.float32, copy=True), self._average)[0]
+
+    def _average(self, windows: Tensor) -> Tensor:
+        total: Any = None
+        for network, flip in itertools.product(self.networks, self.flips):
+            with autocast(self.device, self.precision):
+                output = network(windows.flip(flip) if flip else windows)
+            logits = heads_of(network, output, final_only=True)[0].float()
+            logits = logits.flip(flip) if flip else logits
+            total = logits if total is None else total.add_(logits)
+        count = len(self.networks) * len(self.flips)
+        return total.div_(count) if count > 1 else total
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides a mask besides the image. Raises `NoFingerprint` if some part hides that."""
+        networks = [fingerprint.of_network(network) for network in self.networks]
+        parts = [self.plan, self.preprocessing, self.inferer, self.postprocessing]
+        return fingerprint.of_transforms([networks, parts, self.precision, self.flips, self.output_coding])
+
+
+def _read(path: Path, settings: stored.Settings, trust_code: bool) -> tuple[Plan, nn.Module]:
+    trust.admit(path, settings, trust_code)
+    weights, plan = read_weights(path), Plan.beside(path, trust_code)
+    if plan is None:
+        raise UserError(
+            f"{path} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
+            "bundle's inference.json."
+        )
+    for name in ("patch_size", "mirror_axes"):
+        if settings.get(name, "auto") != "auto":
+            setattr(plan, name, settings[name])
+    if settings.get("legacy_merging", "auto") != "auto" and "legacy_merging" in plan.network:
+        plan.network["legacy_merging"] = settings["legacy_merging"]
+    network = build_network(plan)
+    load_weights(network, weights, exact=True)
+    return plan, network.eval()
+
+
+def _parts(plan: Plan, settings: stored.Settings, device: torch.device) -> tuple[Callable, Inferer, Any]:
+    """Preprocessing, inferer and post-processing: a packed bundle's own, or else those of `inference.json`."""
+
+    def steps(id: str) -> list[Any]:
+        specs = [spec for spec in settings[id] if not str(spec.get("_target_")).endswith(("SaveImaged", "Invertd"))]
+        try:
+            return [build_transform(spec, plan) for spec in specs]
+        except UserError as error:
+            raise _not_data(id, str(error).partition(": ")[2].partition(". To ")[0] or str(error)) from None
+
+    preprocessing = (
+        Preprocessing(steps("preprocessing"), plan) if "preprocessing" in settings else Preprocessing.of(plan)
+    )
+    preprocessing.refuse_random()
+    if "postprocessing" in settings:
+        postprocessing = steps("postprocessing")
+    else:
+        postprocessing = [KeepLargestComponentd(plan.labels, settings.get("largest_component"))] if plan.labels else []
+    return preprocessing, _inferer(plan, settings, device), postprocessing
+
+
+def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inferer:
+    usual: dict[str, Any] = {"batch_size": SLICES_AT_ONCE if 1 in plan.patch_size else usual_batch_size(device)}
+    if "inferer" not in settings:
+        return SlidingWindow(plan.patch_size, plan.out_channels, settings.get("overlap", 0.5), **usual)
+    spec = dict(settings["inferer"][0])
+    kinds = {kind.__name__: kind for kind in (SlidingWindow, SlidingWindowInferer)}
+    if not (kind := kinds.get(str(spec.pop("_target_", "")).rpartition(".")[2])):
+        raise _not_data("inferer", "it is no sliding window")
+    for name, value in spec.items():
+        if value in ({"_plan_": "patch_size"}, {"_plan_": "out_channels"}):
+            spec[name] = getattr(plan, value["_plan_"])
+        elif isinstance(value, dict):
+            if name not in usual:
+                raise _not_data("inferer", f"its {name} is computed")
+            spec[name] = usual[name]
+    try:
+        return kind(**(usual if kind is SlidingWindow else {}) | spec)
+    except (TypeError, ValueError) as error:
+        raise _not_data("inferer", str(error)) from error
+
+
+def _not_data(id: str, reason: str) -> UserError:
+    return UserError(
+        f"The bundle's {id} cannot be read as data ({reason}), and a Predictor runs no config. Predict with the "
+        f"bundle's inference.json, or load its models/model.pt to do without its {id}."
+    )

@@ -1,0 +1,105 @@
+"""Finding trained models on disk, and the settings that come with them. Nothing of a config is run."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft202012Validator
+
+from rankwise import schema
+from rankwise.archive import unpack
+from rankwise.errors import UserError
+from rankwise.reading import read_json
+from rankwise.segmentation.plan import chain
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.text import quoted, unquoted
+
+Settings = dict[str, Any]
+OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta")
+PARTS = ("preprocessing", "inferer", "postprocessing")
+
+
+def checked(name: str, value: Any) -> Any:
+    spec = schema.load("options")["properties"][name]
+    if not Draft202012Validator(spec).is_valid(value):
+        raise UserError(f"{name} cannot be {value!r}. Set it to {spec['expects']}.")
+    return value
+
+
+def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
+    if other.preprocessing != first.preprocessing:
+        raise UserError(
+            f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
+            "be averaged. Use the folds of one dataset."
+        )
+
+
+def find(models: Sequence[Any], cleanup: ExitStack) -> tuple[list[Path], Settings]:
+    """The files of weights, and the values of `OPTIONS` and the chains of `PARTS` that differ from the defaults."""
+    if not models or not all(isinstance(model, str) or hasattr(model, "__fspath__") for model in models):
+        raise UserError(f"{models!r} names no model. Give the path of a run, a model.pt or a packed bundle.")
+    found = [_find(Path(model).expanduser(), cleanup) for model in models]
+    settings = [own for _, own in found if own]
+    if any(own != settings[0] for own in settings):
+        raise UserError("These models come with different settings. To average them, give their model.pt files.")
+    return [path for paths, _ in found for path in paths], settings[0] if settings else {}
+
+
+def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
+    if path.is_file() and path.suffix.lower() == ".zip":
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=f"{path.name[:100]}."))
+        if not ((bundle := unpack(path, Path(folder))) / "models").is_dir():
+            raise UserError(f"{path} is no packed bundle: it should hold one folder, with models/ in it.")
+        return _find(bundle, cleanup)
+    if path.is_file():
+        return [path], {}
+    if (path / "configs" / "inference.json").is_file():
+        return _packed(path)
+    for weights in (path / "models" / "model.pt", path / "model.pt"):
+        if weights.is_file():
+            return [weights], {}
+    if folds := sorted(fold for fold in path.glob("fold_*") if re.fullmatch(r"fold_\d+", fold.name)):
+        return _cross_validated(path, folds)
+    raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
+
+
+def _packed(root: Path) -> tuple[list[Path], Settings]:
+    file, specs = root / "configs" / "inference.json", schema.load("options")["properties"]
+    config = {name: spec.get("default") for name, spec in specs.items()} | read_json(file)
+    listed = config["checkpoint"] or "$@bundle_root + '/models/model.pt'"
+    inside = [
+        re.fullmatch(r"\$@bundle_root \+ '/([^']+)'", str(text))
+        for text in (listed if isinstance(listed, list) else [listed])
+    ]
+    if config["plan"] or not all(inside):
+        raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
+    if isinstance(names := config["largest_component"], str):
+        config["largest_component"] = quoted(unquoted(names).split(","))
+    if isinstance(config["mirror_axes"], str) and config["mirror_axes"].lower() in ("none", "null"):
+        config["mirror_axes"] = []
+    if type(config["patch_size"]) is int:
+        config["patch_size"] = [config["patch_size"]] * 3
+    settings = {name: checked(name, unquoted(config[name])) for name in OPTIONS}
+    settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
+    return [root / found[1] for found in inside if found], settings
+
+
+def _cross_validated(root: Path, folds: Sequence[Path]) -> tuple[list[Path], Settings]:
+    """The folds' last weights, as they were scored, with the post-processing that was chosen for them."""
+
+    def read(path: Path, key: str) -> Any:
+        return read_json(path).get(key) if path.is_file() else None
+
+    for fold in folds:
+        if (state := read(fold / "status.json", "state")) not in ("finished", None):
+            raise UserError(f"{fold} is {state}, not finished. Finish the cross-validation, or list the folds to use.")
+    chosen = {
+        "largest_component": read(root / "summary.json", "largest_component") or None,
+        "overlap": read(folds[0] / "out_of_fold" / "source.json", "overlap"),
+        "tta": read(folds[0] / "out_of_fold" / "source.json", "tta") or None,
+    }
+    settings = {name: checked(name, value) for name, value in chosen.items() if value is not None}
+    return [fold / "models" / "model_final.pt" for fold in folds], settings

@@ -1,0 +1,101 @@
+"""The files that a predicted case becomes, by the options `output_format` and `save_probabilities`."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankwise import owned
+from rankwise.errors import UserError
+from rankwise.segmentation.data import volumes
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.masks import PROBABILITIES, SUFFIXES
+from rankwise.segmentation.options import Options
+from rankwise.segmentation.predict.predictor import Predictor
+from rankwise.segmentation.report.predictions import origin_of, write_prediction
+from rankwise.segmentation.report.slices import colour
+from rankwise.segmentation.sampling.cases import files_of, name_of
+from rankwise.wording import counted
+
+ENCODERS = {"seg.nrrd": "seg_nrrd", "dicom_seg": "dicom_seg", "rtstruct": "rtstruct"}  # modules of `formats/`
+OF_DICOM = ("dicom_seg", "rtstruct")
+# In a receipt, before the origin. Viewers drop what they do not know from these formats, so the file cannot hold it.
+ORIGIN = "origin:"
+
+
+class Outputs:
+    """`kinds` are the formats, and then perhaps the probabilities."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.folder = folder
+        self.kinds = [*options.output_format, *[PROBABILITIES] * options.save_probabilities]
+        self.encoders = {kind: _encoder(kind) for kind in self.kinds if kind in ENCODERS}
+        if options.cine and self.encoders:
+            raise UserError(f"output_format {next(iter(self.encoders))} has no axis of time. With cine, use nifti.")
+
+    def refuse_inputs(self, items: Sequence[dict[str, Any]]) -> None:
+        """Those that a format cannot refer to."""
+        if not (kind := next((kind for kind in self.kinds if kind in OF_DICOM), None)):
+            return
+        sources = {name_of(item): Path(files_of(item)[0]) for item in items}
+        if others := [path for path in sources.values() if not (path.is_dir() or path.suffix.lower() == ".dcm")]:
+            raise UserError(
+                f"output_format {kind} refers to the slices of a DICOM series, but "
+                f"{counted(len(others), 'case is', 'cases are')} not DICOM, such as {others[0]}. "
+                "Predict from the DICOM folders, or use nifti or seg.nrrd."
+            )
+        if self.folder.resolve() in {path.resolve() for path in sources.values()}:
+            raise UserError(f"output_dir {self.folder} holds the slices themselves. Choose another.")
+
+    def path(self, name: str, kind: str) -> Path:
+        if kind == PROBABILITIES:
+            return self.folder / PROBABILITIES / f"{name}{SUFFIXES['nifti']}"
+        return self.folder / f"{name}{SUFFIXES[kind]}"
+
+    def origin_of(self, name: str, kind: str) -> str | None:
+        """What the file was made from; "" if it is absent or that is not known; None for someone else's file."""
+        path = self.path(name, kind)
+        if kind not in ENCODERS:
+            return origin_of(path)
+        if not path.exists():
+            return ""
+        words = owned.receipt(path)
+        return next((word.removeprefix(ORIGIN) for word in words if word.startswith(ORIGIN)), "" if words else None)
+
+    def write(self, case: Mapping[str, Any], kind: str, predictor: Predictor, model: str, origin: str) -> None:
+        """`model` is the predictor's digest, and `origin` that of the model and the input."""
+        path, geometry = self.path(case["name"], kind), case["geometry"]
+        if kind in self.encoders:
+            owned.write(path, self._encode(case, kind, predictor.labels, model))
+            owned.sign(path, *owned.receipt(path), ORIGIN + origin)
+        else:
+            path.parent.mkdir(exist_ok=True)
+            array = case[kind] if kind == PROBABILITIES else np.asarray(predictor.mask_of(case).dataobj)
+            write_prediction(path, array, np.array(geometry["affine"]), origin, geometry.get("header"))
+
+    def _encode(self, case: Mapping[str, Any], kind: str, labels: Labels, model: str) -> bytes:
+        from rankwise.segmentation.formats.segmentation import Segment, Segmentation
+
+        classes = volumes.classes_in(volumes.count(case["pred"]), labels)
+        segments = [
+            Segment(name, members, tuple(bytes.fromhex(colour(place)[1:])))
+            for place, (name, members) in enumerate(classes.items())
+        ]
+        source = Path(files_of(case["source"])[0])
+        found = Segmentation(case["pred"], np.array(case["geometry"]["affine"]), segments, source, model)
+        try:
+            return bytes(self.encoders[kind](found))
+        except (ValueError, LookupError, AttributeError, TypeError) as error:  # how the libraries refuse odd headers
+            cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__} {error}."
+            raise UserError(f"it cannot be written as {kind}: {cause} Export it again, or use nifti.") from error
+
+
+def _encoder(kind: str) -> Any:
+    try:
+        return importlib.import_module(f"rankwise.segmentation.formats.{ENCODERS[kind]}").encode
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"output_format {kind} needs the package {error.name}: pip install highdicom SimpleITK contourpy"
+        ) from None

@@ -1,0 +1,172 @@
+"""Dealing out training patches among ranks."""
+
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from rankwise.core.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, refuse_fewer_cases_than_ranks
+from rankwise.core.engine.order import Order, slots_of
+from rankwise.core.ranks import world
+from rankwise.core.ranks.job import Job
+from rankwise.core.ranks.seeds import derive
+from rankwise.core.ranks.workers import in_workers
+from rankwise.segmentation.data.data import Data
+from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.predict.preprocessing import Preprocessing
+from rankwise.segmentation.sampling.cases import name_of, peak_bytes
+from rankwise.segmentation.sampling.partial import annotated_outputs
+from rankwise.segmentation.sampling.rare import RareClasses, centred_on
+from rankwise.segmentation.sampling.samples import Sample, Stages
+from rankwise.segmentation.transforms.sample import on_device
+
+logger = logging.getLogger(__name__)
+
+
+class PatchLoader:
+    """This rank's samples for each step. A sample depends only on (seed, step, slot).
+
+    Under `batch_scale` k, a step holds the samples of k steps of the recipe. `steps_per_epoch` stays the recipe's.
+    """
+
+    def __init__(
+        self, job: Job, plan: Plan, dataset: SharedCacheDataset, stages: Stages, patches_per_case: int = 1
+    ) -> None:
+        self.job = job
+        self.plan = plan
+        self.preprocessing = Preprocessing.around(dataset.transform, plan)
+        self.dataset = dataset.with_transform(self.preprocessing)
+        self.stages = stages
+        self.annotated: np.ndarray | None = None  # (cases, outputs), where labels are partial
+        self.rare: RareClasses | None = None
+        self.patches_per_case = patches_per_case
+        self.batch_scale = 1  # the trainer's to set
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.plan.global_batch_size * self.batch_scale
+
+    @property
+    def teams(self) -> int:
+        """A team is the neighbouring ranks that share their patches, so usually one rank."""
+        return world.current().size // self.job.options.ranks_per_patch
+
+    @property
+    def training_ranks(self) -> int:
+        return min(self.teams, self.global_batch_size) * self.job.options.ranks_per_patch
+
+    @property
+    def slots(self) -> range:
+        return self.slots_of(world.current().rank)
+
+    def slots_of(self, rank: int) -> range:
+        team = rank // self.job.options.ranks_per_patch
+        return slots_of(team, self.teams, self.global_batch_size) if team < self.teams else range(0)
+
+    @cached_property
+    def order(self) -> Order:
+        shards, batch = 1, self.plan.global_batch_size
+        if isinstance(self.dataset, PartitionedCacheDataset):
+            refuse_fewer_cases_than_ranks(len(self.dataset.data), world.current().size)
+            shards, batch = min(self.teams, self.global_batch_size), self.global_batch_size
+        return Order(len(self.dataset.data), batch, self.job.options.seed, self.patches_per_case, shards)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        if (steps := self.job.options.steps_per_epoch) != "auto":
+            return int(steps)
+        return Order(len(self.dataset.data), self.plan.global_batch_size, 0, self.patches_per_case).steps_per_pass
+
+    def learn_classes(self, data: Data) -> None:
+        """Learn which classes each case has, and which were not drawn in it."""
+        if not (labels := self.plan.labels):
+            return
+        options, records, undrawn = self.job.options, data.checked.records, data.undrawn(labels)
+        names = [data.name_of(item) or "" for item in self.dataset.data]
+        self.annotated = annotated_outputs(labels, [undrawn.get(name, []) for name in names], bool(options.pretrained))
+        if options.oversample_rare:
+            values = {name: record.label_values or [] for name, record in records.items()}
+            self.rare = RareClasses(labels, [values.get(name, []) for name in names])
+
+    def prepare(self) -> None:
+        if self.rare and self.rare.holders:
+            logger.info("Some patches are set aside for rare classes: %s.", self.rare.describe())
+        indices = None
+        if isinstance(self.dataset, PartitionedCacheDataset):
+            indices = self.order.shard_cases[self.slots.start] if self.slots else []
+        self.dataset.prepare(indices, peak_bytes(self.plan), "Preprocessing for training")
+
+    def names(self, step: int) -> list[str]:
+        """The cases of a whole global batch. `step` counts from 0."""
+        return [name_of(self.dataset.data[self._case(step, slot)[0]]) for slot in range(self.global_batch_size)]
+
+    def _in_batches_of(self, size: int, step: int, slot: int) -> tuple[int, int]:
+        return divmod(step * self.global_batch_size + slot, size)
+
+    def _case(self, step: int, slot: int) -> tuple[int, int | None]:
+        """A sample's case, and the rare class that it was chosen for, if any."""
+        usual = self.order.case(*self._in_batches_of(self.order.global_batch_size, step, slot))
+        return self.rare.choose(usual, self._seed(step, slot), self.order) if self.rare else (usual, None)
+
+    def _seed(self, step: int, slot: int) -> int:
+        return derive(self.job.options.seed, *self._in_batches_of(self.plan.global_batch_size, step, slot))
+
+    def sample(self, step: int, slot: int) -> Sample:
+        """One sample of any rank. Off the CPU, it has yet to go through the device stage."""
+        seed, device, batch = self._seed(step, slot), self.job.device, self.plan.global_batch_size
+        index, rare = self._case(step, slot)
+        case = centred_on(self.dataset.drawn(index, derive(seed, 2)), rare)
+        if self.annotated is not None:
+            case = {**case, "annotated": self.annotated[index]}
+        sample = self.stages.cut(case, seed, slot % batch, batch)
+        return self.stages.finish(sample, seed, device) if device.type == "cpu" else sample
+
+    def _make(self, place: tuple[int, int]) -> Sample:
+        sample = self.sample(*place)
+        if self.job.workers:
+            for tensor in _tensors(sample):
+                tensor.share_memory_()  # if the queue's own thread finds none left, the sample is lost in silence
+        return sample
+
+    def steps(self, first: int, stop: int) -> Generator[list[Sample], None, None]:
+        device, slots = self.job.device, self.slots
+        workers = self.job.workers if slots else 0
+        places = ((step, slot) for step in range(first, stop) for slot in slots)
+        prefetch = max(2, -(-2 * len(slots) // max(workers, 1)))
+        with closing(in_workers(self._make, places, workers, prefetch, device.type == "cuda")) as made:
+            batches = ([next(made) for _ in slots] for _ in range(first, stop))
+            if device.type == "cpu" or not slots:
+                yield from batches
+                return
+            for step, samples in enumerate(_sent_ahead(batches, device), start=first):
+                yield self.stages.finish_all(samples, [self._seed(step, slot) for slot in slots], device)
+
+
+def _sent_ahead(batches: Iterator[list[Sample]], device: torch.device) -> Iterator[list[Sample]]:
+    """Each batch on the device. The next is copied on a stream of its own, while the device computes this one."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start() -> list[Sample]:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            return [on_device(sample, device) for sample in next(batches, ())]
+
+    ahead = start()
+    while samples := ahead:
+        if stream:
+            computing = torch.cuda.current_stream(device)
+            computing.wait_stream(stream)
+            for tensor in (tensor for sample in samples for tensor in _tensors(sample)):
+                tensor.record_stream(computing)  # or a later copy could reuse its memory before the step has read it
+        ahead = start()
+        yield samples
+
+
+def _tensors(sample: Sample) -> Iterator[torch.Tensor]:
+    for value in sample.values():
+        if isinstance(value, dict):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value

@@ -1,0 +1,1 @@
+"""What the bundles' recipes add to the core's trainer and evaluator."""

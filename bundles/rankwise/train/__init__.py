@@ -1,1 +1,0 @@
-"""Samples, the step, validation and checkpoints."""

@@ -1,1 +1,0 @@
-"""The optimiser step and the prediction of one case."""

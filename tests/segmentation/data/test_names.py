@@ -1,0 +1,164 @@
+"""Classes and channels are matched by name, wherever a model or a plan meets other data."""
+
+import json
+import logging
+import shutil
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+import forms
+import harness
+from rankwise import Data, NnUNetRules, Plan, Planner, SwinRules, UserError
+from rankwise.bundle.options import read_options
+from rankwise.segmentation.data import brats
+from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.data.listing import Case, Listing
+from rankwise.segmentation.report.scores import read_table
+from rankwise_tools.data import phantoms
+from rankwise_tools.results.score import score
+
+MODEL = Labels([0, 1, 2], {"left kidney": [1], "liver": [2]})
+
+
+def declared(order=None, **labels):
+    return Labels.of_dataset({"labels": {"background": 0, **labels}, "regions_class_order": order or []}, ())
+
+
+def planner(root, task="train", **options):
+    options = read_options(dataset_dir=root, cache_mode="off", **options)
+    return Planner(options, Data(options), NnUNetRules(options, "dynunet_ddp"), task)
+
+
+def swapped(source, root):
+    """A copy of a Decathlon dataset in which the values 1 and 2 have changed places."""
+    shutil.copytree(source, root)
+    for path in root.glob("labelsTr/*"):
+        image = nib.load(path)
+        phantoms.save(path, np.array([0, 2, 1], np.uint8)[np.asarray(image.dataobj)], image.affine)
+    content = json.loads((root / "dataset.json").read_text())
+    content["labels"] |= {"1": content["labels"]["2"], "2": content["labels"]["1"]}
+    (root / "dataset.json").write_text(json.dumps(content))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("theirs", "found", "values", "ignore"),
+    [
+        (declared(Liver=1, Left_Kidney=2), {1, 2}, [0, 2, 1], None),
+        (declared(liver=2), {2}, [0, 1, 2], None),
+        (declared(liver=1), {1}, [0, 3, 1], None),
+        (declared(liver=1, ignore=2), {1, 2}, [0, 3, 1], 2),
+        (declared(left_kidney=7, liver=2, never_drawn=1), {2, 7}, [0, 7, 2], None),
+        (Labels.of_dataset({}, [1, 2]), {1, 2}, [0, 1, 2], None),
+    ],
+)
+def test_outputs_take_the_values_of_their_names(theirs, found, values, ignore):
+    assert MODEL.matched(theirs, found) == Labels(
+        values, {"left kidney": [values[1]], "liver": [values[2]]}, None, ignore
+    )
+
+
+def test_a_model_without_names_goes_by_value():
+    model = Labels.of_dataset({}, [1, 2])
+    assert model.matched(declared(b=1, a=2), {1, 2}) == model
+
+
+def test_regions_are_matched_whatever_their_order_and_values():
+    model, theirs = declared([1, 2], whole=[1, 2], core=2), declared([5, 3], whole=[3, 5], core=3)
+    assert model.matched(theirs, {3, 5}) == theirs
+    assert declared([2, 1], core=2, whole=[1, 2]).matched(theirs, {3, 5}).paint == [[1, 5], [0, 3]]
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [declared(spleen=1, liver=2), declared(Liver=1, liver=2), declared([1, 2], left_kidney=[1, 2], liver=2)],
+)
+def test_classes_that_cannot_be_matched(theirs):
+    with pytest.raises(UserError, match="cannot be matched by name"):
+        MODEL.matched(theirs, {1, 2})
+
+
+@pytest.mark.parametrize(
+    ("model", "names", "order"),
+    [
+        (["T2", "ADC map"], ["adc_map", "T2w"], [1, 0]),
+        (["T2", "T1"], None, [1, 0]),
+        (["T1", "T2"], None, None),
+        (["channel_0", "channel_1"], ["T2", "ADC"], None),
+        (["MRI"], ["cineMRI"], None),
+        (["T2", "ADC"], ["ADC", "DWI"], UserError),
+        (["T2", "ADC"], ["MRI", "MRI"], UserError),
+        (["CT"], ["MRI"], UserError),
+    ],
+)
+def test_channels(model, names, order):
+    listing = Listing("", [Case("a", ["a_t1.nii", "a_t2.nii"][: len(model)])], {"modality": names})
+    if order is UserError:
+        with pytest.raises(UserError, match="--modality"):
+            brats.match_channels(listing, model)
+    else:
+        brats.match_channels(listing, model)
+        assert listing.cases[0].channels == order
+
+
+def test_an_ensemble_scores_the_same_on_swapped_values(dataset, reference_run, tmp_path):
+    model = reference_run / "models/model.pt"
+    for name, data in {"same": dataset, "swapped": swapped(dataset, tmp_path / "data")}.items():
+        harness.start("evaluate", data, tmp_path / name, checkpoint=[str(model)] * 2).succeed()
+    rows = read_table(tmp_path / "same/cases.csv")
+    assert any(row["dice"] for row in rows)
+    assert read_table(tmp_path / "swapped/cases.csv") == rows
+
+
+def test_a_plan_follows_swapped_values_and_a_host_refuses_them(dataset, reference_run, tmp_path):
+    data, path = swapped(dataset, tmp_path / "data"), reference_run / "models/plan.json"
+    training, host = planner(data, plan=path), planner(data, plan=path)
+    training.prepare()
+    assert training.plan().labels.classes == {"organ": [2], "lesion": [1]}
+    assert training.plan().labels.class_indices == Plan.load(path).labels.class_indices
+    with pytest.raises(UserError, match="built for"):
+        host.confirm()
+
+
+def test_weights_without_a_plan_keep_the_published_classes(caplog):
+    assert Planner._for_bare_weights(MODEL, declared(liver=1, left_kidney=2)).values == [0, 2, 1]
+    assert Planner._for_bare_weights(MODEL, declared(a=1, b=2)) == declared(a=1, b=2)
+    assert "taken to be ['a', 'b']" in caplog.text
+
+
+@pytest.mark.parametrize("by_plan", [False, True])
+def test_score_matches_the_predictions_classes(by_plan, dataset, reference_run, tmp_path):
+    masks, data = shutil.copytree(dataset / "labelsTr", tmp_path / "masks"), swapped(dataset, tmp_path / "data")
+    flags = {"predicted_classes": reference_run / "models/plan.json"} if by_plan else {}
+    if not by_plan:
+        shutil.copy(dataset / "dataset.json", masks)
+    score(str(masks), str(data / "labelsTr"), output=tmp_path / "cases.csv", **flags)
+    assert {row["dice"] for row in read_table(tmp_path / "cases.csv")} == {1}
+
+
+def test_score_recodes_brats_predictions(reference_run, tmp_path):
+    plan = Plan.load(reference_run / "models/plan.json")
+    replace(plan, labels=Labels.of_brats("decathlon")).save(tmp_path / "plan.json")
+    masks = phantoms.write_brats(tmp_path / "made", 1, "decathlon", (24, 24, 20)) / "labelsTr"
+    true = phantoms.write_brats(tmp_path / "true", 1, "brats2023", (24, 24, 20))
+    next(masks.iterdir()).rename(masks / "BraTS-GLI-00000-000.nii.gz")
+    score(str(masks), str(true), output=tmp_path / "cases.csv", predicted_classes=tmp_path / "plan.json")
+    assert [row["dice"] for row in read_table(tmp_path / "cases.csv")] == [1, 1, 1]
+
+
+def test_the_log_names_the_classes_that_stop_the_mirroring(tmp_path, caplog):
+    forms.nnunet(tmp_path, forms.organs(5), labels={"background": 0, "RV": 1, "MYO": 3, "LV": 2})
+    with caplog.at_level(logging.INFO, "rankwise"):
+        (sided := planner(tmp_path)).prepare()
+    assert sided.plan().mirror_axes == [1, 2]
+    assert "['RV', 'LV']" in caplog.text and "--mirror_axes 0,1,2" in caplog.text
+
+
+def test_a_ct_window_on_data_without_air_gets_a_warning(tmp_path, caplog):
+    forms.folders(tmp_path, {name: (image / 100 - 1, *rest) for name, (image, *rest) in forms.organs(5).items()})
+    options, window = read_options(dataset_dir=tmp_path, cache_mode="off"), {"scheme": "window", "low": 0, "high": 1}
+    SwinRules(options, "", "", "RAS", None, window, [32] * 3, {}).from_data(Data(options).checked)
+    assert "no values like air" in caplog.text

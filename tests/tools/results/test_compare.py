@@ -1,0 +1,131 @@
+"""`rankwise compare`, and the intervals and tests behind it."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+import record_scores
+from rankwise.errors import UserError
+from rankwise.files import write_json
+from rankwise.segmentation.report import intervals, table
+from rankwise_tools.results.compare import compare
+
+RECORDED = json.loads(record_scores.RECORDED.read_text())["paired"]
+
+
+def test_intervals_and_tests_are_those_of_other_implementations():
+    for patients, recorded in RECORDED.items():
+        first, second, who = record_scores.paired(int(patients))
+        found, (low, high) = intervals.estimate((second - first)[:, None], who), recorded["interval"]
+        assert (found.mean, found.patients) == (pytest.approx(np.mean(second - first)), int(patients))
+        assert [found.low, found.high] == pytest.approx([low, high], abs=(high - low) / int(patients) + 1e-4)
+        p = intervals.p_value((second - first)[:, None], who)
+        assert p == pytest.approx(recorded["p"], abs=1e-12 if int(patients) < 16 else 0.004)
+    corrected = intervals.holm([None, *(own["p"] for own in RECORDED.values())])
+    assert corrected == pytest.approx([None, *(own["holm"] for own in RECORDED.values())])
+
+
+def test_intervals_cover_and_tests_keep_their_level_when_a_patients_cases_are_alike():
+    random, who, covered, rejected = np.random.RandomState(0), np.repeat(np.arange(10), 4), [], []
+    for _ in range(400):
+        values = random.randn(10, 1)[who] + 0.3 * random.randn(40, 2)
+        values[random.rand(40, 2) < 0.3] = np.nan
+        found = intervals.estimate(values, who, resamples=1000)
+        covered.append(found.low < 0 < found.high)
+        rejected.append(intervals.p_value(values, who) <= 0.05)
+    assert np.mean(covered) > 0.92 and 0.02 < np.mean(rejected) < 0.08
+
+
+def save(path, dice, names="p{}_{}", **more):
+    """`dice` has each class's scores, for two cases of each patient."""
+    path.parent.mkdir(exist_ok=True)
+    rows = [
+        {"case": names.format(at // 2, at % 2), "class": name, "dice": value, "hd95": 1.0, "surface_dice": 1.0, **more}
+        for name, values in dice.items()
+        for at, value in enumerate(values)
+    ]
+    table.write_table(path, rows)
+    return path
+
+
+def compared(tmp_path, *runs, **flags):
+    compare(*map(str, runs), output_dir=str(tmp_path / "out"), **flags)
+    with open(tmp_path / "out/comparison.csv") as file:
+        return {(row["class"], row["method"]): row for row in csv.DictReader(file)}
+
+
+BASE = [0.5 + 0.02 * (at // 2) for at in range(12)]
+BETTER = [value + 0.1 for value in BASE]
+
+
+def test_every_form_with_gaps_an_old_table_and_names_that_stay_text(tmp_path, capsys):
+    odd = "=a_&$\\b{%"
+    save(tmp_path / "_old/cases.csv", {odd: BASE, "left lung": [None, None, *BASE[2:]], "only": BASE})
+    save(tmp_path / "new/cases.csv", {odd: [*BETTER, 0.0], "Left_Lung": BASE}, recall=0.5)
+    found = compared(tmp_path, tmp_path / "_old", tmp_path / "new", group_pattern=r"p\d+")
+    figures = ("mean", "patients", "difference", "paired_cases", "p", "p_holm")
+    assert {key[0]: [float(row[f]) for f in figures] for key, row in found.items() if key[1] == "new"} == {
+        f"'{odd}": [0.65, 6, 0.1, 12, 2 / 64, 6 / 64],
+        "left lung": [0.55, 6, 0, 10, 1, 1],
+        "mean of classes": [0.6, 6, 0.05, 12, 2 / 64, 6 / 64],
+    }
+    shown = capsys.readouterr().out
+    for words in ("+0.1000 (+0.1000 to +0.1000)", "1 case of new", "1 class of _old", "only one method", "too narrow"):
+        assert words in shown and words in (tmp_path / "out/comparison.txt").read_text()
+    assert r"=a\_\&\$\textbackslash{}b\{\% & \_old & 12 & 6 & 0.5500" in (tmp_path / "out/comparison.tex").read_text()
+    assert (tmp_path / "out/comparison.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "out/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("source", ["nothing", "names", "BraTS", "recorded", "old run", "column", "datalist"])
+def test_where_patients_come_from(tmp_path, capsys, source):
+    names = {"names": "patient{:03d}_frame{}", "BraTS": "BraTS-GLI-{:05d}-00{}"}.get(source, "p{}_{}")
+    runs = [save(tmp_path / name / "cases.csv", {"organ": dice}, names) for name, dice in (("a", BASE), ("b", BETTER))]
+    cases, flags = {names.format(at // 2, at % 2): at // 2 for at in range(12)}, {}
+    if source == "recorded":
+        write_json(tmp_path / "b/patients.json", [[f"p{at}_0", f"p{at}_1"] for at in range(6)])
+    elif source == "old run":
+        (tmp_path / "a/fold_0").mkdir()
+        write_json(tmp_path / "a/fold_0/run.json", {"options": {"group_pattern": r"p\d"}})
+    elif source == "column":
+        runs[1].write_text("Case;Class;Dice;Patient\n" + "".join(f"{c};organ;0,9;{p}\n" for c, p in cases.items()))
+    elif source == "datalist":
+        entries = [{"image": f"{c}.nii", "label": f"labels/{c}.nii", "patient": str(p)} for c, p in cases.items()]
+        write_json(tmp_path / "list.json", {"training": entries})
+        flags = {"datalist": str(tmp_path / "list.json")}
+    compare(*map(str, runs), **flags)
+    shown = capsys.readouterr().out
+    assert ("each counts as one" if source == "nothing" else "12 cases are of 6 patients") in shown
+    assert ("<0.001" if source == "nothing" else "0.031") in shown
+
+
+def test_a_training_run_is_compared_by_its_last_validation(reference_run, capsys):
+    compare(str(reference_run), str(reference_run), names="one,same", scores="all")
+    shown, rows = capsys.readouterr().out, json.loads((reference_run / "validation.json").read_text())["rows"]
+    assert "after epoch 2" in shown and "+0.0000 (+0.0000 to +0.0000)" in shown and "volume, ml" in shown
+    assert f"{np.mean([row['dice'] for row in rows if row['class'] == 'organ']):.4f} (" in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ("name,age\nx,3", {}, "no table of scores"),
+        ("case,class,dice", {}, "has no rows"),
+        ("case,class,dice\nx,organ,0.5", {}, "No case is common"),
+        ("case,class,dice\np0_0,liver,0.5", {}, "No class is common"),
+        ("case,class,dice\np0_0,organ,85", {}, "not in percent"),
+        ("case,class,dice\np0_0,organ,0,5", {}, "Line 2"),
+        ("case,class,dice\np0_0,organ,good", {}, "has the dice 'good'"),
+        ("case,class,dice\np0_0,organ,0.5\np0_0,organ,0.6", {}, "2 rows for organ"),
+        ("case,class,dice\np0_0,organ,0.5", {"scores": "hd95"}, "There is no hd95 in"),
+        ("case,class,dice\np0_0,organ,0.5", {"names": "a"}, "2 different names"),
+        ("case,class,dice\np0_0,organ,0.5", {"group_pattern": "sub"}, "does not match"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, text, flags, words):
+    (tmp_path / "b.csv").write_text(text)
+    with pytest.raises(UserError, match=words):
+        compared(tmp_path, save(tmp_path / "a.csv", {"organ": BASE}), tmp_path / "b.csv", **flags)
+    assert not (tmp_path / "out").exists()
