@@ -9,8 +9,8 @@ class UserError(ValueError):
     """A fault that the user can mend. The message names the file or option and the remedy, and needs no traceback."""
 
 
-class Stopped(BaseException):
-    """The job was asked to stop. Not an `Exception`, so that MONAI's wrappers let it through."""
+class Stopped(SystemExit):
+    """The job was asked to stop. MONAI's wrappers let it through, and uncaught it ends the process quietly."""
 
 
 def user_error_in(error: BaseException | None) -> UserError | None:

@@ -1,6 +1,7 @@
 """Writing files that are whole or absent."""
 
 import hashlib
+import io
 import json
 import os
 import uuid
@@ -68,3 +69,12 @@ def sha256(path: Path) -> str:
         while block := file.read(2**18):
             content.update(block)
     return content.hexdigest()
+
+
+def serialise(value: Any) -> memoryview:
+    """As `torch.save` would write it. In memory, since torch's writer hides a full disk behind a RuntimeError."""
+    import torch  # commands that save no tensors start without it
+
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()

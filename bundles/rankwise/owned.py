@@ -106,10 +106,3 @@ def write_in_place(path: Path, content: bytes) -> None:
 def remove(path: Path) -> None:
     if _make_way(path):
         path.unlink()
-
-
-def inherit(paths: Sequence[Path]) -> None:
-    """Take over the files of a run that has no receipts, in this order."""
-    for path in paths:
-        if path.is_file() and not receipt(path):
-            sign(path, INHERITED)

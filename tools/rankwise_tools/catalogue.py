@@ -9,6 +9,7 @@ from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise_tools.arguments import switch
 
+OVERLAY = "rankwise.json"
 TASKS = {
     "train": ["train.json"],
     "evaluate": ["train.json", "evaluate.json"],
@@ -32,16 +33,31 @@ def find(bundle: str) -> Path:
     return shipped()[bundle]
 
 
+def config_file(bundle: Path, name: str) -> Path:
+    """A bundle may have it in YAML."""
+    path = bundle / "configs" / name
+    return next(filter(Path.is_file, map(path.with_suffix, (".json", ".yaml", ".yml"))), path)
+
+
+def is_ours(config: Path) -> bool:
+    return config.is_file() and b'"rankwise.read_options"' in config.read_bytes()
+
+
 def config_files(
     bundle: str, task: str = "train", quick: Any = False, overlay: Any = None, ranks: int = 1
 ) -> list[str]:
     """The files of a task, in order. `overlay` is a user's own file, or several with commas between them."""
     if task not in TASKS:
         raise UserError(f"--task cannot be {task!r}. Set it to {' or '.join(TASKS)}.")
-    folder = find(bundle) / "configs"
-    files = [folder / name for name in TASKS[task]]
-    if ranks > 1 and (spread := folder / f"multi_gpu_{task.removeprefix('pre')}.json").is_file():
+    root = find(bundle)
+    folder, files = root / "configs", [config_file(root, name) for name in TASKS[task]]
+    adopted = (folder / OVERLAY).is_file() and task != "inference"
+    shares_training = adopted and b'"rankwise.Trainer"' in (folder / OVERLAY).read_bytes()
+    spread = config_file(root, f"multi_gpu_{task.removeprefix('pre')}.json")
+    if ranks > 1 and spread.is_file() and not shares_training:
         files.append(spread)
+    if adopted:
+        files.insert(1, folder / OVERLAY)
     if switch("quick", quick) and task != "inference":
         files.append(folder / "quick.json")
     if overlay:

@@ -13,6 +13,7 @@ COMMANDS = {
     "demo": ("running.demo.demo", "", "Train, evaluate and predict on generated phantoms."),
     "list": ("catalogue.list_bundles", "", "List the bundles."),
     "copy": ("catalogue.copy", "BUNDLE DIR", "Copy a bundle, to edit it."),
+    "adopt": ("running.adopt.adopt", "BUNDLE", "Let a bundle of your own train alike on any ranks, and resume."),
     "convert": ("convert.command.convert", "SOURCE", "Make a dataset of DICOM, mask files, Slicer's files or BIDS."),
     "check": ("data.check.check", "DATA", "List a dataset's problems, and show its plan."),
     "preview": ("data.preview.preview", "BUNDLE", "Draw training patches, before and after augmentation."),

@@ -1,12 +1,14 @@
 """The job and the data as a config builds them: handed what only its parser knows."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from rankwise import migrations, owned
 from rankwise.bundle import opening, parser
-from rankwise.core.ranks import job
+from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import set_seeds
-from rankwise.errors import Stopped, UserError
+from rankwise.errors import UserError
 from rankwise.segmentation.data import data
 from rankwise.segmentation.options import Options
 
@@ -27,16 +29,26 @@ class Data(data.Data):
         super().__init__(options, kind, for_inference, given, expected)
 
 
-class Job(job.Job):
-    """What all components of a run share. `task` is train, evaluate or inference."""
+class BundleJob(Job):
+    """What all components of one of our bundles share. `task` is train, evaluate or inference."""
 
     def __init__(self, options: Options, task: str, backend: str = "auto") -> None:
-        super().__init__(options, task, backend)
+        limits = options.resume, options.max_minutes, options.hang_timeout_seconds
+        super().__init__(options.output_dir, options.device, backend, options.precision, *limits)
+        self.options, self.task, self.num_workers, self.hosted = options, task, options.num_workers, True
+        root = Path(options.bundle_root)
+        self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
         self._config = parser.current()
-        self.provenance = parser.provenance()
+        self.provenance = parser.provenance()  # for `run.json`
         self.tracking = {id: parser.value_of(id) for id in ("tracking_uri", "experiment_name", "run_name")}
 
+    def _previous_status(self, path: Path) -> dict[str, Any]:
+        if (status := super()._previous_status(path)) and not owned.receipt(path):
+            migrations.take_over_files(path, self.models_dir, status["task"])
+        return status
+
     def describe(self, component: object) -> Any:
+        """The config that built `component`, or that of an id, as `rankwise.described` has it, or None."""
         if (config := self._config) is None:
             return None
         if isinstance(component, str):
@@ -51,13 +63,12 @@ class Job(job.Job):
         if config is None:
             raise UserError("Job.run belongs in a config's `run` section. From Python, call the engine's `run`.")
         self.hosted = parser.literal_list("train::dataset::data") is not None
-        try:
-            with self.open():
-                if prepare:
-                    prepare()
-                    if "active_plan" in config.ref_resolver.resolved_content:  # as `check_properties` leaves it
-                        opening.rebuild(config, keep=["options", "job", "data", "planner"])
-                set_seeds(self.options.seed)  # the initial weights
-                config.get_parsed_content(engine).run()
-        except Stopped:
-            raise SystemExit(self.stopped_exit_code()) from None
+        with self.open():
+            if self.task == "train":
+                migrations.refuse_old_wiring(config.get())
+            if prepare:
+                prepare()
+                if "active_plan" in config.ref_resolver.resolved_content:  # as `check_properties` leaves it
+                    opening.rebuild(config, keep=["options", "job", "data", "planner"])
+            set_seeds(self.options.seed)  # the initial weights
+            config.get_parsed_content(engine).run()

@@ -7,7 +7,7 @@ from typing import Any
 from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
-from rankwise import schema
+from rankwise import migrations, schema
 from rankwise.bundle import parser
 from rankwise.core.ranks import process, world
 from rankwise.errors import user_error_in
@@ -57,6 +57,7 @@ def _edit(config: ConfigParser) -> None:
         holder = config[parent]
         holder[int(key) if isinstance(holder, list) else key] = value
 
+    migrations.rename_components(config.get())
     options = schema.load("options")["properties"]  # these are read with more care
     for id in parser.overridden_ids():  # fire leaves `--loss#sigmoid false` as text, which would count as true
         if isinstance(text := config.get(id), str) and text in WORDS and id not in options:

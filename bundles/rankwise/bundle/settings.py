@@ -7,42 +7,78 @@ defaults written out, between two parts of a run.
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rankwise import migrations
 from rankwise.core.cache import fingerprint
-from rankwise.core.engine.trainer import Trainer
+from rankwise.core.handlers.checkpointer import Recipe
 from rankwise.described import as_json, values_of
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import locate_class
 
 Settings = dict[str, Any]
-MOST_DIFFERENCES = 4
 CHAINS = ("preprocessing", "patch_transforms", "device_transforms")
 
 
-def collect(trainer: Trainer, components: Settings) -> Settings:
+class RunSettings(Recipe):
+    """The recipe of one of our bundles.
+
+    Args:
+        components: further ids in the config whose arguments must not change between the parts of a run.
+    """
+
+    def __init__(self, job: Any, lr_scheduler: Any, validator: Any, components: Sequence[str] = ()) -> None:
+        self.job, self.ids = job, components
+        self.parts = {"lr_scheduler": lr_scheduler, "key_metric": getattr(validator, "key", None)}
+
+    def describe(self, engine: Any) -> Settings:
+        loader = engine.loader
+        parts = {"max_grad_norm": engine.max_grad_norm, "network_def": engine.network, "loss": engine.loss_function}
+        parts |= {"optimizer": engine.optimizer, "patch_transforms": loader.stages.patch}
+        parts |= {"device_transforms": loader.stages.device, "patches_per_case": loader.patches_per_case}
+        settings = collect(loader, parts | self.parts, {id: self.job.describe(id) for id in self.ids})
+        return {**settings, **engine.gradient.gentle_start.settings(), "precision": self.job.options.precision}
+
+    def upgrade(self, saved: Settings) -> Settings:
+        return migrations.checkpoint(saved, self.job.models_dir)
+
+    def differences(self, saved: Settings, now: Settings, engine: Any) -> Iterator[str]:
+        if "data" not in saved["settings"]:
+            return iter(["it is not a run of one of rankwise's own bundles"])
+        before, now = migrations.comparable(saved, now, engine.plan)
+        before = {key: before.get(key, value) for key, value in now.items()}  # `components` may have changed
+        if engine.state.max_epochs != saved["engine"]["max_epochs"]:  # the schedule's numbers follow its length
+            for side in (before, now):
+                side["lr_scheduler"] = class_name(side.get("lr_scheduler"))
+        if (scale := self.job.options.batch_scale) != "auto":  # which keeps what the run began with
+            before["batch_scale"], now["batch_scale"] = saved["engine"]["loader"]["batch_scale"], scale
+        if before["precision"] != now["precision"]:  # `auto` may mean something else on other hardware
+            before["precision"], now["precision"] = saved["engine"]["precision"], self.job.precision
+        return differences(before, now)
+
+
+def collect(loader: Any, recipe: Settings, components: Settings) -> Settings:
     """Options come before what follows from them, so that the first difference named is the one that the user made."""
-    job, plan = trainer.job, trainer.plan.to_json()
+    job, plan = loader.job, loader.plan.to_json()
     options = job.options
     settings = {name: getattr(options, name) for name in ("preset", "seed", "learning_rate", "lr_interval")}
-    settings |= trainer.cases
+    settings |= loader.planner.data.identity()
     settings |= {name: plan.pop(name) for name in ("global_batch_size", "patch_size", "mirror_axes")}
-    settings["steps_per_epoch"] = trainer.loader.steps_per_epoch
+    settings["steps_per_epoch"] = loader.steps_per_epoch
     settings |= {"ema_decay": options.ema_decay or None, "oversample_rare": options.oversample_rare}
     settings["cache_mode"] = "partitioned" if options.cache_mode == "partitioned" else "shared or off"
     settings["pretrained"] = options.pretrained and fingerprint.of_file(Path(options.pretrained), None)[:12]
-    settings |= trainer.gentle_start.settings()
     left_out = ("data", "format_version", "chain", "unitless_spacing")
     settings["plan"] = {key: value for key, value in plan.items() if key not in left_out}
 
     def filled(part: Any) -> Any:
         match part:
             case {"_plan_": name}:
-                return getattr(trainer.plan, name)
+                return getattr(loader.plan, name)
             case {"_expression_": text} if "lambda" in text and part["_value_"] == "<function>":
                 return {"_lambda_": text.removeprefix("$").strip()}
             case {"_expression_": _}:
@@ -58,19 +94,11 @@ def collect(trainer: Trainer, components: Settings) -> Settings:
             return [describe(inner) for inner in part]
         return part if part is None or isinstance(part, int | float | str) else job.describe(part) or part
 
-    parts = {role: describe(part) for role, part in trainer.recipe.items()}
-    known = trainer.preprocessing.chain or []
-    parts["preprocessing"] = [*known, *map(chain.as_data, describe(trainer.preprocessing.steps[len(known) :]))]
+    parts = {role: describe(part) for role, part in recipe.items()}
+    known = loader.preprocessing.chain or []
+    parts["preprocessing"] = [*known, *map(chain.as_data, describe(loader.preprocessing.steps[len(known) :]))]
     others = {id: values_of(part) for id, part in components.items() if id not in (*parts, "extra_transforms")}
     return dict(as_json({**settings, **filled(parts), **others}))
-
-
-def of_format_1(saved: Settings, now: Settings) -> Settings:
-    """Those held the config's ids as they stood, and only the ones that its `Checkpointer` listed."""
-    settings = {**now, "key_metric": None, **{id: value for id, value in saved.items() if id in now}}
-    if "patch_transforms" in saved:
-        settings["patch_transforms"] = [saved["patch_transforms"], saved.get("extra_transforms") or []]
-    return settings
 
 
 def class_name(part: Any) -> str | None:

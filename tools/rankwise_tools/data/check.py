@@ -12,6 +12,7 @@ import numpy as np
 from monai.bundle import ConfigParser
 
 from rankwise import owned
+from rankwise.bundle.record import RunRecord
 from rankwise.core.cache import fingerprint
 from rankwise.core.ranks import failure
 from rankwise.errors import UserError
@@ -22,7 +23,6 @@ from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import check_patch_size
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.training.weights import ModelSaver
 from rankwise.wording import counted
 from rankwise_tools.data.erasure import erasures
 from rankwise_tools.data.rehearsal import rehearse
@@ -111,11 +111,13 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
         data.part("train")
     check_patch_size(network, plan.patch_size)
     trainer = config.get_parsed_content("train::trainer")
-    trainer.meet_cases()
+    trainer.loader.learn_classes(data)
+    if trainer.loader.annotated is not None:
+        trainer.gradient.objective.expect_undrawn()
     if (rare := trainer.loader.rare) and rare.holders:
         sections["Plan"].append(("patches set aside", rare.describe()))
-    savers = [handler for handler in config.get_parsed_content("train::handlers") if isinstance(handler, ModelSaver)]
-    plan = replace(plan, chain=savers[0].chain) if savers else plan
+    savers = [handler for handler in config.get_parsed_content("train::handlers") if isinstance(handler, RunRecord)]
+    plan = replace(plan, chain=savers[0].plan.chain) if savers else plan
     if plan.chain and plan.chain != chain.stock(plan.bundle):
         steps = (str(step.get("_target_")).rpartition(".")[2] for step in plan.chain)
         sections["Plan"].append(("preprocessing", ", ".join(steps)))

@@ -13,8 +13,8 @@ from typing import Any
 
 from rankwise import owned, schema
 from rankwise.archive import unpack
-from rankwise.core.handlers.checkpoints import serialise
 from rankwise.errors import UserError
+from rankwise.files import serialise
 from rankwise.reading import read_json
 from rankwise.segmentation.networks.weights import unpickle
 from rankwise.segmentation.plan import storage

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.core.ranks.heartbeat import EXIT_STOPPED, STOP_SIGNALS
+from rankwise.errors import UserError
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags, as_override, count
 
@@ -114,6 +115,23 @@ def launch(
         quick: add the bundle's quick.json.
         overlay: a config file of your own, to add last.
     """
-    catalogue.find(bundle)
+    root = catalogue.find(bundle)
     ranks = max(gpu_count(), 1) if nproc is None else count("nproc", nproc)
-    sys.exit(run_ranks(bundle_command(catalogue.config_files(bundle, task, quick, overlay, ranks), overrides), ranks))
+    files = catalogue.config_files(bundle, task, quick, overlay, ranks)
+    if not catalogue.is_ours(Path(files[0])):
+        _refuse_unshared(root, files, ranks)
+        overrides = {"bundle_root": root, **overrides}  # the zoo's bundles expect to be run from their own folder
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    sys.exit(run_ranks(bundle_command(files, overrides), ranks))
+
+
+def _refuse_unshared(root: Path, files: Sequence[str], ranks: int) -> None:
+    """Several ranks need our trainer, or else the bundle's own multi-GPU config and a GPU each."""
+    if ranks == 1 or any(b'"rankwise.Trainer"' in Path(file).read_bytes() for file in files):
+        return
+    if not any(Path(file).name.startswith("multi_gpu_") for file in files) or gpu_count() < ranks:
+        advice = "says why" if (root / "configs" / catalogue.OVERLAY).is_file() else "may mend that"
+        raise UserError(
+            f"{root} cannot share its work among {ranks} ranks here: it would need a multi-GPU config, and a GPU for "
+            f"each. Pass --nproc 1. `rankwise adopt` {advice}."
+        )

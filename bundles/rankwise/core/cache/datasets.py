@@ -5,8 +5,6 @@ import inspect
 import logging
 import os
 import shutil
-import sys
-import traceback
 import uuid
 import warnings
 import weakref
@@ -19,12 +17,11 @@ import numpy as np
 import torch
 from monai.data import CacheDataset, Dataset, MetaTensor, get_track_meta
 from monai.transforms import Compose, OneOf, RandomizableTrait, RandomOrder, SomeOf, Transform
-from torch.utils.data import DistributedSampler
 
 from rankwise.core.cache import codec, fingerprint
 from rankwise.core.cache.entries import Store, prefetch
 from rankwise.core.ranks import world
-from rankwise.core.ranks.seeds import derive, set_seeds
+from rankwise.core.ranks.seeds import derive, generator_states, set_seeds
 from rankwise.core.ranks.spread import spread
 from rankwise.errors import UserError
 from rankwise.files import size_text
@@ -57,6 +54,8 @@ class SharedCacheDataset(Dataset):
     Args:
         cache_dir: left out, `$RANKWISE_CACHE` or the user's cache folder.
         enabled: False stores nothing and transforms an item every time.
+        if_deterministic: store nothing if a step draws random numbers without being `Randomizable`. MONAI's caches
+            keep its first draw for good, and its plain `Dataset` does not.
         unused: `CacheDataset`'s other arguments, such as `cache_rate`, are accepted and have no effect.
     """
 
@@ -66,12 +65,14 @@ class SharedCacheDataset(Dataset):
         transform: Sequence[Callable] | Callable | None = None,
         cache_dir: str | os.PathLike | None = None,
         enabled: bool = True,
+        if_deterministic: bool = False,
         **unused: Any,
     ) -> None:
         if unknown := sorted(set(unused) - CACHE_DATASET_ARGUMENTS):
             raise UserError(f"{type(self).__name__} has no argument {unknown[0]}. It takes data, transform, cache_dir.")
         is_choice = isinstance(transform, OneOf | SomeOf | RandomOrder)  # a `Compose` that cannot be run in parts
         super().__init__(data, Compose([transform]) if is_choice else transform)  # type: ignore[list-item]
+        self.if_deterministic = if_deterministic
         self._choose_store(cache_dir, enabled)
 
     def with_transform(self, transform: Compose) -> "SharedCacheDataset":
@@ -142,7 +143,11 @@ class SharedCacheDataset(Dataset):
         with self.store.building(key):
             if self.store.is_sound(key):
                 return False
-            self.store.write(key, *codec.encode(self._preprocess(index), paths))
+            before = generator_states()
+            item = self._preprocess(index)
+            if self.if_deterministic and generator_states() != before:
+                raise codec.NotStorable("the work of a transform that draws random numbers, but is not Randomizable")
+            self.store.write(key, *codec.encode(item, paths))
         return True
 
     def mapped(self, index: int, whole: bool = False) -> Any:
@@ -159,9 +164,12 @@ class SharedCacheDataset(Dataset):
                     return codec.decode(*entry, paths, boxes=not whole)
                 self._ensure(index)
         except (codec.NotStorable, fingerprint.NoFingerprint) as error:
-            warnings.warn(f"Items are not cached, because one cannot be stored safely: {error}.", stacklevel=2)
-            self.enabled = False
+            self._give_up(error)
         return self._preprocess(index)
+
+    def _give_up(self, cause: object) -> None:
+        warnings.warn(f"Items are not cached, because one cannot be stored safely: {cause}.", stacklevel=3)
+        self.enabled = False
 
     def _transform(self, index: int) -> Any:
         item = self.mapped(range(len(self.data))[index], whole=True)
@@ -190,13 +198,14 @@ class SharedCacheDataset(Dataset):
         def work(index: int) -> Any:
             try:
                 built = self._ensure(index)
-            except (codec.NotStorable, fingerprint.NoFingerprint):
-                return None  # `mapped` will say so
+            except (codec.NotStorable, fingerprint.NoFingerprint) as error:
+                return str(error)
             return built, self._key(index)[0], self.store.verified.get(self._key(index)[0], (0, 0, 0))
 
         results = spread(title, work, wanted, self.store.mark(), peak_bytes)
         self._note_files(wanted)
-        results = {index: result for index, result in results.items() if result}
+        if causes := [result for result in results.values() if isinstance(result, str)]:
+            return self._give_up(causes[0])
         for _, key, identity in results.values():
             self.store.verified.setdefault(key, tuple(identity))
         self.stored_bytes = sum(identity[1] for _, _, identity in results.values())
@@ -218,63 +227,3 @@ def _writable(value: Any) -> Any:
     if isinstance(value, MetaTensor):
         value.meta, value.applied_operations = _writable(value.meta), _writable(value.applied_operations)
     return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value
-
-
-class PartitionedCacheDataset(SharedCacheDataset):
-    """Gives each rank its own shard, and preprocesses only that: for nodes whose disks cannot hold everything.
-
-    All ranks have the same length, so that they take equally many steps; a short shard repeats its first item. Use a
-    plain shuffling loader, since the dataset is already divided.
-    """
-
-    def __init__(
-        self,
-        data: Sequence,
-        transform: Sequence[Callable] | Callable | None = None,
-        cache_dir: str | os.PathLike | None = None,
-        **unused: Any,
-    ) -> None:
-        super().__init__(data, transform, cache_dir, **unused)
-        self.world = world.current()
-
-    def shard(self) -> range:
-        if self.world.size == 1:
-            self.world = world.current()  # it may have been built before the process group
-        refuse_fewer_cases_than_ranks(len(self.data), self.world.size)
-        return range(self.world.rank, len(self.data), self.world.size)
-
-    def __len__(self) -> int:
-        for frame, _ in zip(traceback.walk_stack(sys._getframe(1)), range(8), strict=False):
-            sampler = frame[0].f_locals.get("self")
-            if isinstance(sampler, DistributedSampler) and getattr(sampler, "num_replicas", 1) > 1:
-                raise UserError(
-                    "PartitionedCacheDataset is already divided among ranks, and a DistributedSampler would divide it "
-                    "again. Drop the sampler (in Lightning: Trainer(use_distributed_sampler=False)), or use "
-                    "SharedCacheDataset."
-                )
-        return -(-len(self.data) // self.shard().step)
-
-    def _transform(self, index: int) -> Any:
-        shard = self.shard()
-        position = range(-(-len(self.data) // shard.step))[index]
-        return super()._transform(shard[position % len(shard)])
-
-    def prepare(self, indices: Sequence[int] | None = None, peak_bytes: int = 0, title: str = "Preprocessing") -> None:
-        super().prepare(self.shard() if indices is None else indices, peak_bytes, title)
-
-
-def refuse_fewer_cases_than_ranks(cases: int, ranks: int) -> None:
-    if cases < ranks:
-        raise UserError(
-            f"A partitioned cache needs a case for every rank, but there are {ranks} ranks and "
-            f"{counted(cases, 'case')}. Use fewer ranks, or cache_mode shared."
-        )
-
-
-def cache_dataset(
-    data: Sequence, transform: Callable, cache_dir: str | None = None, cache_mode: str = "shared"
-) -> SharedCacheDataset:
-    """The dataset for a bundle's `cache_mode`."""
-    if cache_mode == "partitioned":
-        return PartitionedCacheDataset(data, transform, cache_dir)
-    return SharedCacheDataset(data, transform, cache_dir, enabled=cache_mode != "off")

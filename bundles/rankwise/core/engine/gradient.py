@@ -1,183 +1,246 @@
 """The gradient of the global batch, from this rank's part of it, with one all-reduce of gradients a step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from monai.inferers import Inferer
+from monai.data import MetaTensor
+from monai.engines import IterationEvents
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import default_collate
+from torch.utils._pytree import tree_map_only
 
+from rankwise.core.engine.batch_norm import GlobalBatchNorm, can_span
 from rankwise.core.engine.objective import Objective, Statistics
 from rankwise.core.ranks import heartbeat, world
 from rankwise.core.ranks.clock import Mark
-from rankwise.core.ranks.devices import autocast
+from rankwise.core.ranks.devices import autocast, guard_narrow_maps
 from rankwise.core.ranks.seeds import derive, set_seeds
-from rankwise.segmentation.sampling.samples import Sample
-from rankwise.segmentation.training.tuning import Trial, Tuning, lay_out
+from rankwise.errors import UserError
+
+logger = logging.getLogger(__name__)
+Part = tuple[Any, range]  # what goes through the network at once, and its slots
+
+
+def without_meta(value: Any) -> Any:
+    """A `MetaTensor` makes each operation slower, and torch cannot compile it."""
+    return tree_map_only(MetaTensor, MetaTensor.as_tensor, value)
+
+
+def with_meta(value: Any, source: Any) -> Any:
+    """What a network would have handed on from its input."""
+    if not isinstance(source, MetaTensor):
+        return value
+    return tree_map_only(Tensor, lambda part: MetaTensor(part).copy_meta_from(source, copy_attr=False), value)
 
 
 class Gradient:
-    """Made on the ranks that train. `syncs` are the stretches of the last step that collectives took.
+    """The part of a trainer that runs the network. `syncs` are the stretches of the last step that collectives took.
 
-    `halos` are those that the ranks of a split patch spent on each other. Such a team counts as one in `ranks`.
+    `halos` are those that the ranks of a team spent on each other. A team counts as one in `ranks`.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        objective: Objective,
-        inferer: Inferer,
-        device: torch.device,
-        slots: range,
-        global_batch_size: int,
-        micro_batch_size: int,
-    ) -> None:
-        self.network, self.objective, self.inferer, self.device = network, objective, inferer, device
-        self.slots, self.global_batch_size, self.micro_batch_size = slots, global_batch_size, micro_batch_size
-        self.ranks = min(slots.step, global_batch_size)
+    micro_batch_size: int | None = None  # in slots, for a subclass whose batches are lists
+
+    def __init__(self, trainer: Any, objective: Objective | None = None) -> None:
+        self.trainer, self.network, self.device = trainer, trainer.network, trainer.state.device
+        self.objective: Any = objective or Objective(trainer.loss_function)
         self.syncs: list[tuple[Mark, Mark]] = []
         self.halos: list[tuple[Mark, Mark]] = []
-        self.keeps_logits = False
-        self.logits: list[Tensor] = []  # of the last step's samples, if it `keeps_logits`
+        self.is_rehearsing = False
 
-    def _adopt(self, tuning: Tuning) -> None:
-        self.precision = tuning.precision
-        lay_out(self.network, tuning.channels_last)
+    def start(self) -> None:
+        """Refuse what cannot work, before anything is cached."""
+        if isinstance(self.network, DistributedDataParallel):
+            raise UserError("The network is wrapped for DDP, which the trainer does. Leave out multi_gpu_train.json.")
+        updated = {weight for group in self.trainer.optimizer.param_groups for weight in group["params"]}
+        if updated - {*self.network.parameters()} and self.trainer.loader.training_ranks > 1:
+            raise UserError(
+                "The optimizer has parameters outside the network, which ranks would not share. Move them in."
+            )
+
+    def choose_precision(self, precision: str) -> str:
+        """All ranks are asked, once the cache is filled."""
+        loader = self.trainer.loader
+        if loader.training_ranks < world.current().size:
+            logger.warning(
+                "The batch_size of %d leaves all but %d of %d ranks out of training; they only cache and validate.",
+                *(loader.global_batch_size, loader.training_ranks, world.current().size),
+            )
+        self.adopt(precision, self.trainer.compile_kwargs)
+        return precision
+
+    def adopt(self, precision: str, compile_kwargs: dict[str, Any] | None) -> None:
+        loader = self.trainer.loader
+        self.precision, self.slots, self.ranks = precision, loader.slots, loader.training_ranks // loader.team_size
+        self.objective.to(self.device)
+        if precision != "fp32" and self.device.type == "cpu":
+            guard_narrow_maps(self.network)
         self.model: Any = self.network
         self.compiling: Callable[[], AbstractContextManager] = nullcontext
-        if tuning.compile:
-            self.model = torch.compile(self.network, dynamic=False)  # patches keep their size
-            # Under DDP, torch would cut the graph by bucket: another graph than the trial's, and on torch 2.8 one whose
+        if compile_kwargs is not None:
+            self.model = torch.compile(self.network, **compile_kwargs)
+            # Under DDP, torch would cut the graph by bucket: another graph than a trial's, and on torch 2.8 one whose
             # pieces may overwrite each other's saved tensors.
             self.compiling = partial(torch._dynamo.config.patch, optimize_ddp=False)
 
-    def trial(self, samples: Sequence[Sample]) -> Trial:
-        """Passes over one micro-batch that leave no trace in the network."""
-        buffers = self._copy_buffers()
-
-        def prepare(tuning: Tuning) -> Callable[[], None]:
-            self._adopt(tuning)
-
-            def one_pass() -> None:
-                try:
-                    self.objective.reduce(self._forward(self.model, samples[: self.micro_batch_size], 0)).backward()
-                finally:
-                    self.network.zero_grad()
-                    self._restore_buffers(buffers)
-
-            return one_pass
-
-        return prepare
-
-    def set_up(self, tuning: Tuning, scaler: torch.amp.GradScaler, group: Any, ddp: dict[str, Any]) -> None:
+    def set_up(self, scaler: torch.amp.GradScaler, group: Any, ddp: dict[str, Any]) -> None:
         """`group` is the process group of the ranks that train, or None for a single one."""
-        self._adopt(tuning)
-        self.scaler, self.group = scaler, group
-        self.no_sync: Callable[[], AbstractContextManager] = nullcontext
-        if group is not None:
-            ids = [self.device.index] if self.device.type == "cuda" else None
-            ddp = {"gradient_as_bucket_view": True, **ddp}
-            # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
-            sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
-            self.model = DistributedDataParallel(self.model, ids, process_group=group, **ddp)
-            self.model.broadcast_buffers = sync_buffers
-            self.model.register_comm_hook(group, self._reduce_bucket)
-            self.no_sync = self.model.no_sync
+        self.scaler, self.group, self.ddp = scaler, group, ddp
+        # If any rank accumulates, all make two passes, so that their collectives come in the same order.
+        most = self.micro_batch_size
+        self.accumulates = most is not None and self.trainer.loader.global_batch_size > most * self.ranks
+        self.batch_norm = GlobalBatchNorm(self.network, None if self.accumulates else group)
+        self.is_distributed = False
+        if causes := {*filter(None, map(self._inexact, self.network.modules()))} | self._own_batching():
+            logger.warning("Results depend on the number of ranks, because of %s.", " and ".join(sorted(causes)))
+
+    def _inexact(self, layer: nn.Module) -> str | None:
+        rates = [getattr(layer, name, 0) for name in ("drop_prob", "dropout", "dropout_rate")]
+        if any(isinstance(rate, float) and rate for rate in rates) or (isinstance(layer, _DropoutNd) and layer.p):
+            return "dropout"
+        if isinstance(layer, _BatchNorm) and self.accumulates:
+            return "BatchNorm under micro_batch_size"
+        return type(layer).__name__ if isinstance(layer, _BatchNorm) and not can_span(layer) else None
+
+    def _own_batching(self) -> set[str]:
+        functions = self.trainer.prepare_batch, getattr(self.trainer.data_loader, "collate_fn", None)
+        own = [one for one in functions if one and not str(one.__module__).startswith(("monai.", "torch."))]
+        return {f"{getattr(one, '__name__', type(one).__name__)}, if it mixes or draws at random" for one in own}
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For passes that leave no trace in the network, and that handlers do not hear of."""
+        buffers = [buffer.clone() for buffer in self.network.buffers()]
+        outer, self.is_rehearsing = self.is_rehearsing, True
+        try:
+            yield
+        finally:
+            self.is_rehearsing = outer
+            if torch.is_grad_enabled():
+                self.network.zero_grad()
+            for buffer, copy in zip(self.network.buffers(), buffers, strict=True):
+                buffer.copy_(copy)
+
+    def _distribute(self, batch: Any, seed: int, filled: int) -> None:
+        self.is_distributed, ddp = True, {"gradient_as_bucket_view": True, **self.ddp}
+        if "find_unused_parameters" not in ddp:  # which costs time in each step, so it is on only where needed
+            with self.rehearsal():
+                self(batch, seed, filled)
+                ddp["find_unused_parameters"] = any(
+                    p.requires_grad and p.grad is None for p in self.network.parameters()
+                )
+        # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
+        sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
+        ids = [self.device.index] if self.device.type == "cuda" else None
+        self.model = DistributedDataParallel(self.model, ids, process_group=self.group, **ddp)
+        self.model.broadcast_buffers = sync_buffers
+        self.model.register_comm_hook(self.group, self._reduce_bucket)
         # DDP lays its buckets out anew after its first pass, which changes the order in which three or more ranks'
         # gradients are added. A resumed run must not round differently, so the first pass is only a rehearsal.
-        self.needs_rehearsal = self.ranks > 2
+        if self.trainer.loader.training_ranks > 2:
+            with self.rehearsal():
+                self(batch, seed, filled)
 
     def _reduce_bucket(self, group: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[Tensor]:
         if bucket.is_last():
             self.last_bucket_ready = Mark(self.device)
         return allreduce_hook(group, bucket)
 
-    def __call__(self, samples: Sequence[Sample], seed: int) -> Tensor:
-        """Leave the gradient in the parameters, and return this rank's share of the loss."""
-        if self.needs_rehearsal:
-            self.needs_rehearsal = False
-            buffers = self._copy_buffers()
-            self(samples, seed)
-            self._restore_buffers(buffers)
-        self.network.zero_grad()
-        self.syncs, self.logits = [], []
-        size = self.micro_batch_size
-        parts = [(samples[at : at + size], derive(seed, self.slots[at])) for at in range(0, len(samples), size)]
-        # If any rank accumulates, all make two passes, so that their collectives come in the same order.
-        accumulates = self.global_batch_size > size * self.ranks
-        others = self._survey(parts) if self.objective.spans_batch and accumulates else None
-        total = torch.zeros((), device=self.device)
-        for index, (part, part_seed) in enumerate(parts):
-            with self.no_sync() if index < len(parts) - 1 else nullcontext():
-                statistics = self._forward(self.model, part, part_seed)
-                if self.objective.spans_batch:
-                    rows = self.slots[index * size : index * size + len(part)]
-                    loss = self.objective.reduce(_with_rows(others or self._gather([statistics]), rows, statistics))
-                    total = loss.detach() / self.ranks
-                else:
-                    loss = self.objective.reduce(statistics) * len(part) / self.global_batch_size
-                    total += loss.detach()
-                self.scaler.scale(loss * self.ranks).backward()  # DDP averages where we want the sum
-            heartbeat.beat()
-        if self.group is not None:
+    def __call__(self, batch: Any, seed: int, filled: int) -> Tensor:
+        """Add the gradient to the parameters', and return this rank's share of the loss over `filled` slots."""
+        if self.group is not None and not self.is_distributed:
+            self._distribute(batch, seed, filled)
+        self.syncs, self.filled = [], filled
+        parts, spans = self._parts(batch, range(self.slots.start, filled, self.slots.step)), self.objective.spans_batch
+        total, ranks = torch.zeros((), device=self.device), self.ranks
+        with self.batch_norm.applied(counts=bool(parts[0][1])):
+            table = self._survey(parts, seed) if spans and self.accumulates else None
+            for data, slots in parts:
+                with nullcontext() if data is parts[-1][0] else getattr(self.model, "no_sync", nullcontext)():
+                    statistics = self.forward(self.model, data, derive(seed, slots.start))
+                    if spans and (table or self.group is not None):
+                        statistics = _with_rows(table or self._gather([statistics]), filled, slots, statistics)
+                    loss = self.objective.reduce(statistics)
+                    added = self._announce(loss) * len(slots) / filled
+                    if spans:
+                        total = loss.detach() / ranks + added.detach()
+                    else:
+                        loss = loss * len(slots) / filled
+                        total += (loss + added).detach()
+                    # DDP averages where we want the sum.
+                    self.scaler.scale((loss + added) * ranks / self.trainer.accumulation_steps).backward()
+                heartbeat.beat()
+        if isinstance(self.model, DistributedDataParallel):
             self.syncs.append((self.last_bucket_ready, Mark(self.device)))
         return total
 
-    def _forward(self, model: nn.Module, samples: Sequence[Sample], seed: int) -> Statistics:
-        keys = [key for key in samples[0] if key in ("image", "label") or self.objective.takes(key)]
-        batch = {key: default_collate([sample[key] for sample in samples]) for key in keys}
-        image, target = batch.pop("image"), batch.pop("label")
+    def _parts(self, batch: Any, slots: range) -> list[Part]:
+        return [(batch, slots)]
+
+    def forward(self, model: nn.Module, batch: Any, seed: int) -> Statistics:
+        trainer = self.trainer
         set_seeds(seed)  # dropout then repeats after a resume, and in the second of two passes
-        return self._statistics(model, image, target, batch)
+        inputs, target, *further = trainer.prepare_batch(batch, self.device, trainer.non_blocking, **trainer.to_kwargs)
+        args, kwargs = without_meta(further) or ((), {})
+        prediction = self.infer(model, without_meta(inputs), *args, **kwargs)
+        trainer.state.output = {"image": inputs, "label": target, "pred": with_meta(prediction, inputs)}
+        if not self.is_rehearsing:
+            trainer.fire_event(IterationEvents.FORWARD_COMPLETED)
+        return self.objective.statistics(without_meta(trainer.state.output["pred"]), without_meta(target))
 
-    def _infer(self, model: nn.Module, image: Tensor) -> Any:
+    def infer(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with autocast(self.device, self.precision), self.compiling():
-            return self.inferer(image, model)
+            return self.trainer.inferer(inputs, model, *args, **kwargs)
 
-    def _statistics(self, model: nn.Module, image: Tensor, target: Tensor, further: dict[str, Tensor]) -> Statistics:
-        output = self._infer(model, image)
-        if self.keeps_logits and torch.is_grad_enabled():
-            self.logits += self.objective.heads_of(output)[0].detach().float().unbind()
-        return self.objective.statistics(output, target, **further)
+    def _announce(self, loss: Tensor) -> Tensor:
+        """Return what handlers add to the loss."""
+        output = self.trainer.state.output
+        if isinstance(output, dict) and not self.is_rehearsing:
+            output["loss"] = loss
+            self.trainer.fire_event(IterationEvents.LOSS_COMPLETED)
+            if output["loss"] is not loss:
+                return output["loss"] - loss
+        return loss.new_zeros(())
 
-    def _survey(self, parts: Sequence[tuple[Sequence[Sample], int]]) -> Statistics:
+    def _survey(self, parts: Sequence[Part], seed: int) -> Statistics:
         """A first pass without gradients, for a loss that cannot go backward before it has seen every sample."""
-        buffers = self._copy_buffers()
-        with torch.no_grad():
-            statistics = [self._forward(self.network, part, seed) for part, seed in parts]
-        self._restore_buffers(buffers)
-        return self._gather(statistics)
+        with torch.no_grad(), self.rehearsal():
+            return self._gather([self.forward(self.network, data, derive(seed, slots.start)) for data, slots in parts])
 
     def _gather(self, parts: Sequence[Statistics]) -> Statistics:
         """The rows of the global batch, in slot order and without gradients."""
         own = [[torch.cat(pieces).detach() for pieces in zip(*head, strict=True)] for head in zip(*parts, strict=True)]
-        flat = [tensor for head in own for tensor in head]
-        rows = torch.cat([tensor.reshape(len(tensor), -1).float() for tensor in flat], dim=1)
-        table = rows.new_zeros((self.global_batch_size, rows.shape[1]))
-        table[self.slots.start :: self.slots.step] = rows
+        slots = range(self.slots.start, self.filled, self.slots.step)
+        flat = [tensor.reshape(len(slots) or 1, -1).float() for head in own for tensor in head]
+        table = flat[0].new_zeros((self.filled, sum(rows.shape[1] for rows in flat)))
+        table[slots.start :: slots.step] = torch.cat(flat, dim=1)[: len(slots)]
         start = Mark(self.device)
         world.sum_over(self.group, table)
         self.syncs.append((start, Mark(self.device)))
-        columns = iter(table.split([tensor[0].numel() for tensor in flat], dim=1))
+        columns = iter(table.split([rows.shape[1] for rows in flat], dim=1))
         return [tuple(next(columns).reshape(-1, *t.shape[1:]).to(t.dtype) for t in head) for head in own]
 
-    def _copy_buffers(self) -> list[Tensor]:
-        return [buffer.clone() for buffer in self.network.buffers()]
+    def state_dict(self) -> dict[str, Any]:
+        """What it chose when the run began."""
+        return {}
 
-    def _restore_buffers(self, copies: Sequence[Tensor]) -> None:
-        for buffer, copy in zip(self.network.buffers(), copies, strict=True):
-            buffer.copy_(copy)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
-def _with_rows(table: Statistics, rows: range, own: Statistics) -> Statistics:
+def _with_rows(table: Statistics, filled: int, slots: range, own: Statistics) -> Statistics:
     """The global batch, in which only this pass's rows carry gradients. Over all passes they add up to the whole."""
-    index = torch.arange(rows.start, rows.stop, rows.step, device=table[0][0].device)
-    return [
-        tuple(everyone.index_copy(0, index, mine) for everyone, mine in zip(*heads, strict=True))
-        for heads in zip(table, own, strict=True)
-    ]
+    index = torch.arange(len(slots), device=table[0][0].device) * slots.step + slots.start
+
+    def merged(everyone: Tensor, mine: Tensor) -> Tensor:
+        rows = mine.reshape(len(slots) or 1, -1)[: len(slots)]
+        return everyone.reshape(filled, -1).index_copy(0, index, rows).view(everyone.shape)
+
+    return [tuple(map(merged, *heads)) for heads in zip(table, own, strict=True)]

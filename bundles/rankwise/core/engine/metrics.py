@@ -2,28 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Events
+from monai.engines.workflow import Workflow
 from monai.handlers import IgniteMetricHandler, from_engine
 from monai.metrics import Cumulative, CumulativeIterationMetric
 
 from rankwise.core.ranks import world
 from rankwise.errors import UserError
 
-RECORD_FIELDS = {
-    *("kind", "step", "epoch", "loss", "lr", "samples_per_second", "data_s", "compute_s", "sync_s"),
-    *("mean_dice", "dice", "cases", "key_metric", "score"),
-}
+RECORD_FIELDS = {"kind", "step", "epoch", "cases"}
 
 
-def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Mapping[str, Any] | None) -> list[Any]:
-    """Call it before attaching handlers. It returns the metrics' own.
+def attach_metrics(engine: Any, key: Mapping[str, Any] | None, additional: Mapping[str, Any] | None) -> None:
+    """Call it before attaching handlers. All ranks must fire the epoch's events, even with no sample.
 
-    All ranks must fire the epoch's events, even with no sample.
-
-    After each epoch the values are in `state.metrics`, and in `state.recorded` as JSON can hold them.
+    After each epoch the values are in `state.metrics`, and in `state.recorded` as JSON can hold them. While
+    `state.has_samples` is False, an iteration counts for nothing.
     """
     for id, group in (("key_metric", key), ("additional_metrics", additional)):
         if group is not None and not isinstance(group, Mapping):
@@ -41,14 +39,29 @@ def attach_metrics(engine: Engine, key: Mapping[str, Any] | None, additional: Ma
             raise UserError(f"The metric {name} is no handler. Use one of monai.handlers, such as MeanDice.")
         if isinstance(inner := getattr(metric, "metric_fn", None), Cumulative):
             engine.add_event_handler(Events.EPOCH_COMPLETED, _gather, inner)
-        metric.attach(engine, name)
-    state.key_metric_name, state.recorded = next(iter(key), None), {}  # type: ignore[attr-defined]
+    state.recorded, state.has_samples = dict.fromkeys(metrics), True
+    if not metrics:
+        return
+    updates = engine._event_handlers[Events.ITERATION_COMPLETED]
+    known = len(updates)
+    Workflow._register_metrics(engine, metrics)
+    state.key_metric_name = next(iter(key), None)
+    updates[known:] = [(partial(_if_sampled, state, update), *given) for update, *given in updates[known:]]
 
     @engine.on(Events.EPOCH_COMPLETED)
-    def record(engine: Any) -> None:
-        engine.state.recorded = {name: plain(engine.state.metrics.get(name)) for name in metrics}
+    def record() -> None:
+        state.recorded = {name: plain(state.metrics.get(name)) for name in metrics}
+        ranks = world.gather(state.recorded)
+        if differing := [name for name in metrics if any(rank[name] != ranks[0][name] for rank in ranks)]:
+            raise UserError(
+                f"The metric {differing[0]} sees only its own rank's cases. Give its compute ignite's sync_all_reduce, "
+                "or derive it from MONAI's CumulativeIterationMetric."
+            )
 
-    return list(metrics.values())
+
+def _if_sampled(state: Any, update: Callable, *args: Any, **kwargs: Any) -> None:
+    if state.has_samples:
+        update(*args, **kwargs)
 
 
 def _gather(metric: Cumulative) -> None:
@@ -69,12 +82,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def direction(is_better: Callable[[float, float], bool]) -> int:
-    """1 if MONAI's `metric_cmp_fn` prefers higher values, -1 if lower."""
-    pairs = ((2.0, 1.0), (0.500001, 0.5), (0.1, 0.0), (-1.0, -2.0))
-    answers = {(bool(is_better(high, low)), bool(is_better(low, high))) for high, low in pairs}
-    if answers not in ({(True, False)}, {(False, True)}):
-        raise UserError("metric_cmp_fn must always prefer the higher value, or always the lower: $lambda a, b: a < b.")
-    return 1 if answers == {(True, False)} else -1

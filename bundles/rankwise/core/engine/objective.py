@@ -1,18 +1,18 @@
 """Losses as functions of the global batch, whoever holds which part of it."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from monai import losses
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from rankwise.errors import UserError
-from rankwise.segmentation.networks.heads import heads_of
-from rankwise.segmentation.training.losses import DiceCELoss
 
 Statistics = list[tuple[Tensor, ...]]  # for each output of the network, tensors with a row a sample
+# With their default reduction and without `batch`, these are means over the samples.
+SAMPLE_MEANS = (losses.DiceLoss, losses.DiceCELoss, losses.DiceFocalLoss, losses.FocalLoss, losses.TverskyLoss)
 
 
 class GlobalBatchLoss(nn.Module):
@@ -35,97 +35,57 @@ class GlobalBatchLoss(nn.Module):
         return self.loss(prediction, target, **further)
 
 
+def _pools(part: Any) -> str | None:
+    """The argument, if any, that makes a loss more than the mean of its samples' own."""
+    if getattr(part, "batch", False) is True:
+        return "batch=True"
+    return "reduction=sum" if getattr(part, "reduction", None) == "sum" else None
+
+
 class Objective(nn.Module):
-    """The user's loss, over all outputs of a deeply supervised network with weights 1, 1/2, 1/4 and so on.
+    """A loss in two halves: `statistics` of this rank's samples, and `reduce` over those of any samples."""
 
-    Args:
-        ignores_voxels: the labels have an ignore value, which the loss must know of.
-        network: whose outputs these are, for when their sizes do not tell which is the final one.
-    """
-
-    def __init__(self, loss: Any, ignores_voxels: bool = False, network: nn.Module | None = None) -> None:
+    def __init__(self, loss: Any) -> None:
         super().__init__()
-        self.heads_of = partial(heads_of, network)
         self.is_marked = isinstance(loss, GlobalBatchLoss) and loss.enabled
         self.loss: Any = loss.loss if isinstance(loss, GlobalBatchLoss) else loss
         self.has_statistics = hasattr(self.loss, "statistics") and callable(getattr(self.loss, "reduce", None))
-        function = getattr(self.loss, "statistics" if self.has_statistics else "forward", self.loss)
-        self.further_arguments = list(inspect.signature(function).parameters)[2:]
-        self.further_keys: list[str] = []
-        self.needs_annotated = False
-        parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
-        self.own_losses = [part for part in parts if isinstance(part, DiceCELoss)]
-        if not self.is_marked and any(getattr(part, "batch", False) is True for part in parts):
+        self.parts = list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
+        pooling = next(filter(None, map(_pools, self.parts)), None)
+        if pooling and not self.is_marked:
             raise UserError(
-                "The loss has batch=True, so its value would depend on the number of ranks. "
+                f"The loss has {pooling}, so its value would depend on the number of ranks. "
                 'Wrap it: {"_target_": "rankwise.GlobalBatchLoss", "loss": {...}}.'
             )
-        if ignores_voxels and not getattr(self.loss, "ignore", False):
-            raise UserError("The labels have an ignore value, but the loss has no `ignore`. Use rankwise.DiceCELoss.")
+        has_weights = any(getattr(part, "weight", None) is not None for part in self.parts)
+        self.is_sample_mean = type(self.loss) in SAMPLE_MEANS and not pooling and not has_weights
 
     @property
     def spans_batch(self) -> bool:
-        return self.is_marked or (self.has_statistics and any(part.pools_voxels for part in self.own_losses))
+        return self.is_marked and not self.is_sample_mean
 
-    def takes(self, key: str) -> bool:
-        """Whether the loss names a sample's `key`, such as a weight map, among its further arguments."""
-        return key in self.further_arguments
-
-    def expect_undrawn(self) -> None:
-        """Some cases lack a class that may be in them. Refuse a loss that cannot be told which."""
-        if not self.takes("annotated"):
-            name = getattr(self.loss, "__name__", type(self.loss).__name__)
-            package = str(getattr(self.loss, "__module__", "")).partition(".")[0]
-            raise UserError(
-                f"Not every class is annotated in every case, and the loss {name} of {package} would count the undrawn "
-                "ones as background. Use rankwise.DiceCELoss, or a loss that takes the argument `annotated`."
-            )
-        self.needs_annotated = True
-
-    def statistics(self, output: Any, target: Any, **further: Tensor) -> Statistics:
-        if self.needs_annotated and "annotated" not in further:
-            raise UserError("A transform dropped the sample's `annotated`, which partial labels need. Keep that key.")
-        takes_names = isinstance(output, Mapping) and self.has_statistics and not isinstance(self.loss, DiceCELoss)
-        heads = [output] if takes_names else self.heads_of(output)
-        self.further_keys = list(further)
-        statistics = []
-        for head in heads:
-            given = [target, *further.values()]
-            if len(heads) > 1:
-                given = [
-                    downsampled(part, head.shape) if part.shape[2:] == target.shape[2:] else part for part in given
-                ]
-            statistics.append(self._statistics(head, *given))
-        return statistics
-
-    def _statistics(self, head: Any, truth: Any, *further: Tensor) -> tuple[Tensor, ...]:
+    def statistics(self, output: Any, target: Any) -> Statistics:
+        output = tree_map_only(Tensor, lambda part: part.float() if part.is_floating_point() else part, output)
         if self.has_statistics:
-            return tuple(self._call(self.loss.statistics, head, truth, *further))
-        rows = (head.float(), truth.float(), *further)
+            return [tuple(self.loss.statistics(output, target))]
+        if self.is_sample_mean:
+            return [(self.loss(output, target).mean()[None],)]
+        self._leaves, self._shape = tree_flatten((output, target))
+        rows = tuple(leaf for leaf in self._leaves if isinstance(leaf, Tensor))
         if self.spans_batch:
-            return rows
+            return [rows]
         # One sample at a time: class weights, for one, would otherwise be normalised over whatever shares the pass.
-        samples = zip(*(part.split(1) for part in rows), strict=True)
-        return (torch.stack([self._call(self.loss, *sample).mean() for sample in samples]),)
+        return [(torch.stack([self._of(sample) for sample in zip(*(part.split(1) for part in rows), strict=True)]),)]
 
-    def _call(self, loss: Callable, head: Any, truth: Any, *further: Tensor) -> Any:
-        return loss(head, truth, **dict(zip(self.further_keys, further, strict=True)))
+    def _of(self, rows: tuple[Tensor, ...]) -> Tensor:
+        tensors = iter(rows)
+        leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        return self.loss(*tree_unflatten(leaves, self._shape)).mean()
 
     def reduce(self, statistics: Statistics) -> Tensor:
-        weights = [0.5**level for level in range(len(statistics))]
-        losses = torch.stack([weight * self._reduce(rows) for weight, rows in zip(weights, statistics, strict=True)])
-        return losses.sum() / sum(weights)
-
-    def _reduce(self, rows: Sequence[Tensor]) -> Tensor:
         if self.has_statistics:
-            return self.loss.reduce(*rows)
-        return self._call(self.loss, *rows).mean() if self.spans_batch else rows[0].mean()
+            return self.loss.reduce(*statistics[0])
+        return self._of(statistics[0]) if self.spans_batch else statistics[0][0].mean()
 
     def forward(self, output: Any, target: Any, **further: Tensor) -> Tensor:
         return self.reduce(self.statistics(output, target, **further))
-
-
-def downsampled(target: Tensor, shape: Sequence[int]) -> Tensor:
-    """Nearest neighbour, as a view."""
-    steps = [full // small for full, small in zip(target.shape[2:], shape[2:], strict=True)]
-    return target[(slice(None), slice(None), *(slice(step // 2, None, step) for step in steps))]

@@ -2,13 +2,19 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+from ignite.engine import Events
 from torch import Tensor
 
-from rankwise.core.ranks import world
-from rankwise.core.ranks.clock import Clock, Mark
+from rankwise.core.engine.events import TrainingEvents
+from rankwise.core.ranks import heartbeat, world
+from rankwise.core.ranks.clock import Mark, clock
+
+CPU = torch.device("cpu")
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Step:
     number: int = 0
     epoch: int = 0
     learning_rate: float = 0.0
+    samples: int = 0
     is_finite: bool = True  # both the loss and the gradient
 
 
@@ -33,6 +40,7 @@ class QueuedStep:
     number: int
     epoch: int
     learning_rate: float
+    samples: int
     values: Tensor
     began: Mark
     fetched: Mark
@@ -42,9 +50,7 @@ class QueuedStep:
     halos: Sequence[tuple[Mark, Mark]] = ()
 
 
-def settle(
-    queued: QueuedStep | None, votes: Sequence[bool], training_ranks: int, clock: Clock
-) -> tuple[Step | None, list[bool]]:
+def settle(queued: QueuedStep | None, votes: Sequence[bool], training_ranks: int) -> tuple[Step | None, list[bool]]:
     """Gather a step's numbers, and with them whether any rank has cast each vote. All ranks must call this."""
     if queued is None:
         with clock.measure("waiting"):
@@ -68,5 +74,32 @@ def settle(
     clock.move(sync + halo - communication - exchange, "compute", "waiting")
     clock.move(queued.fetch_seconds - data, "data", "compute")
     is_finite = all(map(math.isfinite, losses + norms))
-    place = queued.number, queued.epoch, queued.learning_rate
+    place = queued.number, queued.epoch, queued.learning_rate, queued.samples
     return Step(sum(losses), seconds, times[0], times[1], times[2], *place, is_finite), rows[:, 7:].any(dim=0).tolist()
+
+
+def on_step(engine: Any, action: Callable[[Any], object]) -> None:
+    """Call `action` at `STEP_KNOWN`, which an engine of MONAI's is taught to fire. All ranks must ask."""
+    if TrainingEvents.STEP_KNOWN not in engine._allowed_events:
+        _report_steps(engine)
+    engine.add_event_handler(TrainingEvents.STEP_KNOWN, action)
+
+
+def _report_steps(engine: Any) -> None:
+    marks: list[Mark] = []
+    engine.register_events(*TrainingEvents)
+    engine.add_event_handler(Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, lambda: marks.append(Mark(CPU)))
+
+    @engine.on(Events.ITERATION_COMPLETED)
+    def report() -> None:
+        state, ranks, began, fetched, done = engine.state, world.current().size, marks[0], marks[-1], Mark(CPU)
+        marks.clear()
+        outputs = state.output if isinstance(state.output, list) else [state.output]
+        samples = len(outputs if outputs is state.output else state.output["image"])
+        values = torch.tensor([torch.as_tensor(outputs[0]["loss"]).item() / ranks, 0], dtype=torch.float64)
+        clock.seconds["data"] += (waited := began.seconds_until(fetched))
+        clock.seconds["compute"] += fetched.seconds_until(done)
+        place = state.iteration, state.epoch, float(engine.optimizer.param_groups[0]["lr"]), samples * ranks
+        state.last_step = settle(QueuedStep(*place, values, began, fetched, done, waited, ()), [], ranks)[0]
+        heartbeat.beat()
+        engine.fire_event(TrainingEvents.STEP_KNOWN)

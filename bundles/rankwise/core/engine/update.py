@@ -7,17 +7,6 @@ from torch import Tensor, nn
 
 from rankwise.core.ranks import world
 
-# The schedule sets the rate again, and the rest is about the device, not the mathematics.
-NOT_RESTORED = ("lr", "fused", "foreach", "capturable")
-
-
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    groups = [
-        {**theirs, **{key: ours[key] for key in NOT_RESTORED if key in ours}}
-        for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    optimizer.load_state_dict({**saved, "param_groups": groups})
-
 
 class Update:
     """Clips and steps. Under an enabled `scaler`, all of `group` skip a step that is not finite on any rank."""

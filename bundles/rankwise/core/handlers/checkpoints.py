@@ -11,27 +11,41 @@ from typing import Any
 import torch
 
 from rankwise.errors import UserError
-from rankwise.files import atomic
+from rankwise.files import atomic, serialise
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEPT = 3
+PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 
 
-def snapshot(value: Any, seen: dict[Any, torch.Tensor] | None = None) -> Any:
-    """A copy on the host that training can no longer change. Tensors under two names, as DynUNet's, stay one."""
-    seen = {} if seen is None else seen
+def snapshot(value: Any, place: str = "", copies: dict[Any, torch.Tensor] | None = None, deep: bool = True) -> Any:
+    """A copy on the host that training can no longer change. Tensors under two names, as DynUNet's, stay one.
+
+    Unless it is `deep`, tensors of more than one value are not copied.
+    """
+    copies = {} if copies is None else copies
     if isinstance(value, torch.Tensor):
+        if not deep and value.numel() > 1:
+            return value
         identity = (value.device, value.data_ptr(), value.shape, value.stride(), value.dtype)
-        if identity not in seen:
-            seen[identity] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return seen[identity]
+        if identity not in copies:
+            plain = value.detach().as_subclass(torch.Tensor)
+            copies[identity] = plain.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return copies[identity]
     if isinstance(value, Mapping):
-        return {key: snapshot(inner, seen) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(snapshot(inner, seen) for inner in value)
-    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+        return {snapshot(key, place): snapshot(inner, f"{place}#{key}", copies, deep) for key, inner in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(snapshot(inner, place, copies, deep) for inner in value)
+    if type(value).__module__ == "numpy" and value.ndim == 0:
+        return value.item()
+    if type(value) not in PLAIN:
+        raise UserError(
+            f"The state_dict at {place.lstrip('#')} holds a {type(value).__name__}, which could not be loaded safely. "
+            "Give it only tensors, numbers and text, in lists and dictionaries."
+        )
+    return value
 
 
 def snapshot_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -41,32 +55,12 @@ def snapshot_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
 def refuse_unless_finite(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in weights.items():
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.isfinite().all():
-            raise UserError(f"The weight {name} is not finite, so nothing was saved. Lower learning_rate.")
+            raise UserError(f"The weight {name} is not finite, so nothing was saved. Lower the learning rate.")
     return weights
 
 
-def loadable(state: Any, owner: str) -> Any:
-    """A copy of a handler's state, as a later run will read it."""
-    buffer = io.BytesIO()
-    try:
-        torch.save(snapshot(state), buffer)
-        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"The state_dict of the handler {owner} could not be loaded safely. "
-            "Give it only tensors, numbers and text, in lists and dictionaries."
-        ) from error
-
-
-def serialise(value: Any) -> memoryview:
-    """Through memory, because torch's own writer hides a full disk behind a RuntimeError."""
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getbuffer()
-
-
 def save_tensors(value: Any, path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:
         file.write(serialise(value))
 
@@ -82,13 +76,7 @@ def save(folder: Path, state: dict[str, Any]) -> None:
 
 
 def parse(payload: bytes) -> dict[str, Any]:
-    """A checkpoint of any released version, with all of today's keys."""
-    saved = dict(torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True))
-    if "settings" in saved:
-        saved["settings"] = {"undrawn": {}, "ema_decay": None, **saved["settings"]}
-    if saved["format_version"] == 1:
-        saved |= {"tuning": {}, "skipped_steps": 0, "skipped_in_a_row": 0, "handlers": {}, "began_in_format_1": True}
-    return {"batch_scale": 1, "samples_rare": False, "is_out_of_patience": False, **saved}
+    return dict(torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True))
 
 
 def _version(payload: bytes) -> int | None:

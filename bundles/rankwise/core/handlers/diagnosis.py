@@ -1,27 +1,27 @@
-"""Handlers that say where the time goes."""
+"""Saying where the time goes."""
 
 import logging
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Events
 
 from rankwise import owned
-from rankwise.core.engine.trainer import Trainer, TrainingEvents
+from rankwise.core.engine.events import last_step_of, on_begin
+from rankwise.core.engine.steps import on_step
+from rankwise.core.handlers.records import WARM_UP_STEPS
 from rankwise.core.handlers.verdict import PARTS, STEP_PARTS, Circumstances, diagnose
 from rankwise.core.ranks import cores, resources, world
-from rankwise.files import sha256
-from rankwise.segmentation.report.run import WARM_UP_STEPS
+from rankwise.core.ranks.clock import clock
+from rankwise.core.ranks.job import Job
 
 logger = logging.getLogger(__name__)
 
 # Our own CUDA context and NCCL's buffers are not in torch's books either.
 FOREIGN_DEVICE_BYTES = 3 * 2**30
-
-
-def _steps_left(trainer: Trainer) -> int:
-    return trainer.total_steps - trainer.job.step
 
 
 class Diagnosis:
@@ -30,74 +30,79 @@ class Diagnosis:
     The verdict rests on stretches of steps alone: what happens between epochs falls unevenly on the ranks.
     """
 
-    def __init__(self, early_steps: int = 30) -> None:
-        self.early_steps = early_steps
+    def __init__(self, output_dir: str | os.PathLike, early_steps: int = 30) -> None:
+        self.path, self.early_steps = Path(output_dir, "diagnosis.json"), early_steps
 
-    def attach(self, trainer: Trainer) -> None:
-        trainer.add_event_handler(TrainingEvents.READY, self._begin)
-        trainer.add_event_handler(Events.EPOCH_STARTED, self._open_stretch)
-        trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
-        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._report(trainer, aloud=False))
-        trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self._report(trainer, aloud=True))
+    def attach(self, engine: Any) -> None:
+        on_begin(engine, self._begin)
+        engine.add_event_handler(Events.EPOCH_STARTED, self._open_stretch)
+        on_step(engine, self._after_step)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: self._report(engine, aloud=False))
+        engine.add_event_handler(Events.COMPLETED | Events.INTERRUPT, lambda: self._report(engine, aloud=True))
 
-    def _begin(self, trainer: Trainer) -> None:
-        self.start_up_seconds = time.time() - trainer.job.started
-        self.at_start = trainer.job.clock.read()  # a host application runs one trainer many times
-        self.steps = 0
+    def _begin(self, engine: Any) -> None:
+        self.started = Job.active.started if Job.active else time.time()
+        self.start_up_seconds = time.time() - self.started
+        self.at_start = clock.read()  # a host application runs one trainer many times
+        self.steps, self.reached = 0, engine.state.iteration
         self.in_steps = dict.fromkeys((*STEP_PARTS, "without_a_core"), 0.0)
         self.stretch: tuple[dict[str, float], cores.Threads] | None = None
 
-    def _open_stretch(self, trainer: Trainer) -> None:
-        if trainer.job.step < trainer.last_step_of(trainer.state.epoch):
-            self.stretch = trainer.job.clock.read(), cores.read_threads()
+    def _open_stretch(self, engine: Any) -> None:
+        if self.reached < last_step_of(engine, engine.state.epoch):
+            self.stretch = clock.read(), cores.read_threads()
 
-    def _close_stretch(self, trainer: Trainer) -> None:
+    def _close_stretch(self) -> None:
         if self.stretch:
-            (before, threads), now, self.stretch = self.stretch, trainer.job.clock.read(), None
+            (before, threads), now, self.stretch = self.stretch, clock.read(), None
             for part in STEP_PARTS:
                 self.in_steps[part] += now.get(part, 0.0) - before.get(part, 0.0)
             self.in_steps["without_a_core"] += cores.seconds_without_a_core(threads, cores.read_threads())
 
-    def _after_step(self, trainer: Trainer) -> None:
-        self.steps += 1
-        if self.steps == WARM_UP_STEPS and _steps_left(trainer) >= WARM_UP_STEPS:
+    def _after_step(self, engine: Any) -> None:
+        step = engine.state.last_step
+        self.steps, self.reached, left = self.steps + 1, step.number, last_step_of(engine) - step.number
+        if self.steps == WARM_UP_STEPS and left >= WARM_UP_STEPS:
             self.in_steps, self.stretch = dict.fromkeys(self.in_steps, 0.0), None
-        if trainer.state.last_step.number == trainer.last_step_of(trainer.state.last_step.epoch):
-            self._close_stretch(trainer)
-        if self.steps == self.early_steps and _steps_left(trainer):
-            self._report(trainer, aloud=True)
+        if step.number == last_step_of(engine, step.epoch):
+            self._close_stretch()
+        if self.steps == self.early_steps and left:
+            self._report(engine, aloud=True)
         if self.stretch is None:
-            self._open_stretch(trainer)
+            self._open_stretch(engine)
 
-    def _report(self, trainer: Trainer, aloud: bool) -> None:
-        self._close_stretch(trainer)
-        job, training = trainer.job, trainer.loader.training_ranks
-        seconds = {part: total - self.at_start.get(part, 0.0) for part, total in job.clock.read().items()}
+    def _report(self, engine: Any, aloud: bool) -> None:
+        self._close_stretch()
+        loader = getattr(engine, "loader", engine.data_loader)
+        seconds = {part: total - self.at_start.get(part, 0.0) for part, total in clock.read().items()}
         seconds["start_up"] = self.start_up_seconds
         mine = {
             "rank": world.current().rank,
-            "wall_seconds": round(time.time() - job.started, 3),
+            "wall_seconds": round(time.time() - self.started, 3),
             "seconds": {part: round(seconds.get(part, 0.0), 3) for part in PARTS},
             "steady_seconds": {part: round(value, 4) for part, value in self.in_steps.items()},
-            "device_is_shared": _device_is_shared(job.device),
+            "device_is_shared": _device_is_shared(engine.state.device),
         }
-        with job.clock.measure("waiting"):
-            ranks = world.gather(mine)
+        with clock.measure("waiting"):
+            ranks, slots = zip(*world.gather([mine, len(getattr(loader, "slots", [0]))]), strict=True)
         if not (world.current().is_leader and self.steps):
             return
+        dataset = getattr(loader, "dataset", None)
         circumstances = Circumstances(
-            [len(trainer.loader.slots_of(rank)) for rank in range(training)],
-            job.workers,
-            cache_exceeds_memory=trainer.state.cache_bytes > resources.available_memory_bytes(),
+            slots := tuple(filter(None, slots)),
+            getattr(loader, "workers", getattr(loader, "num_workers", 0)),
+            cache_exceeds_memory=getattr(dataset, "stored_bytes", 0) > resources.available_memory_bytes(),
             device_is_shared=any(rank["device_is_shared"] for rank in ranks),
-            ranks_per_patch=job.options.ranks_per_patch,
+            ranks_per_patch=getattr(loader, "team_size", 1),
+            has_batch_scale=hasattr(loader, "batch_scale"),
         )
-        bound, sentence = diagnose([rank["steady_seconds"] for rank in ranks[:training]], circumstances)
+        bound, sentence = diagnose([rank["steady_seconds"] for rank in ranks[: len(slots)]], circumstances)
         if aloud:
             logger.info("%s", sentence)
         report = {"bound": bound, "summary": sentence, "steps": self.steps, "wall_seconds": mine["wall_seconds"]}
-        with job.clock.measure("saving"):
-            owned.write_json(job.output_dir / "diagnosis.json", {**report, "ranks": ranks})
+        with clock.measure("saving"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            owned.write_json(self.path, {**report, "ranks": ranks})
 
 
 def _device_is_shared(device: torch.device) -> bool:
@@ -105,42 +110,3 @@ def _device_is_shared(device: torch.device) -> bool:
         return False
     free, total = torch.cuda.mem_get_info(device)
     return total - free - torch.cuda.memory_reserved(device) > FOREIGN_DEVICE_BYTES
-
-
-class Profiler:
-    """Records the option `profile_steps` steps after the warm-up, as a Chrome trace for each rank in `profile/`."""
-
-    def __init__(self) -> None:
-        self.profiler: Any = None
-
-    def attach(self, trainer: Trainer) -> None:
-        if trainer.job.options.profile_steps:
-            trainer.add_event_handler(TrainingEvents.READY, self._begin)
-            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
-            trainer.add_event_handler(Events.COMPLETED | Events.INTERRUPT, self._finish)
-
-    def _begin(self, trainer: Trainer) -> None:
-        steps = min(trainer.job.options.profile_steps, _steps_left(trainer))
-        self.first = trainer.job.step + min(WARM_UP_STEPS, _steps_left(trainer) - steps)
-        self.last = self.first + steps
-        self._after_step(trainer)
-
-    def _after_step(self, trainer: Trainer) -> None:
-        if trainer.job.step == self.last:
-            self._finish(trainer)
-        elif trainer.job.step == self.first:
-            self.profiler = torch.profiler.profile()
-            self.profiler.start()
-
-    def _finish(self, trainer: Trainer) -> None:
-        if self.profiler is None:
-            return
-        path = trainer.job.output_dir / "profile" / f"rank_{world.current().rank}.json"
-        with trainer.job.clock.measure("saving"):
-            self.profiler.stop()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            owned.remove(path)
-            self.profiler.export_chrome_trace(str(path))
-            owned.sign(path, sha256(path))
-        self.profiler = None
-        logger.info("The profiler's traces are in %s; open them in Perfetto.", path.parent)

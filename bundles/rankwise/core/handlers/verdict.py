@@ -26,6 +26,7 @@ class Circumstances:
     cache_exceeds_memory: bool = False
     device_is_shared: bool = False
     ranks_per_patch: int = 1
+    has_batch_scale: bool = True  # and the other options of our own bundles
 
 
 def diagnose(ranks: Sequence[Seconds], run: Circumstances) -> tuple[str, str]:
@@ -58,19 +59,20 @@ def diagnose(ranks: Sequence[Seconds], run: Circumstances) -> tuple[str, str]:
             f"The run is communication-bound ({mean['halo_exchange']:.0%} of the time is spent exchanging halos): "
             "lower ranks_per_patch, keep a patch's ranks within one node, or use batch_scale instead."
         )
+    larger = "batch_scale or global_batch_size, or run one job per device with `rankwise folds`"
     if mean["communication"] > COMMUNICATION_SHARE:
         return "communication", (
             f"The run is communication-bound ({mean['communication']:.0%} of the time is spent exchanging gradients): "
-            "raise batch_scale or global_batch_size, or run one job per device with `rankwise folds`."
+            f"raise {larger if run.has_batch_scale else 'batch_size, or use fewer ranks'}."
         )
     if mean["other"] > HANDLER_SHARE:
         return "compute", (
-            f"Handlers take {mean['other']:.0%} of the time in steps: run those that you added to train#handlers less "
-            "often, or find the slow one with profile_steps."
+            f"Handlers take {mean['other']:.0%} of the time in steps: run those in train#handlers less often, or "
+            f"find the slow one with {'profile_steps' if run.has_batch_scale else 'rankwise.Profiler'}."
         )
     return "compute", (
         f"The run is compute-bound ({mean['compute']:.0%} of the time), as it should be: more or faster devices speed "
-        "it up, and batch_scale occupies more of them than the batch has patches."
+        f"it up, and {'batch_scale' if run.has_batch_scale else 'a larger batch_size'} occupies more of them."
     )
 
 
@@ -92,7 +94,8 @@ def _contention(shares: Sequence[Seconds], data: float, lag: float, run: Circums
 
 def _straggler(shares: Sequence[Seconds], slowest: int, lag: float, run: Circumstances) -> str:
     if run.slots[slowest] > min(run.slots):
-        remedy = f"it has more patches, so make global_batch_size a multiple of {len(shares) // run.ranks_per_patch}"
+        option = "global_batch_size" if run.has_batch_scale else "batch_size"
+        remedy = f"it has more patches, so make {option} a multiple of {len(shares) // run.ranks_per_patch}"
     elif shares[slowest]["data"] - min(rank["data"] for rank in shares) > lag / 2:
         remedy = "its data comes late, so check its node's cache_dir and raise num_workers"
     else:

@@ -42,6 +42,9 @@ class Clock:
         self.seconds[target] += seconds
 
 
+clock = Clock()  # this rank's
+
+
 class Mark:
     """A point in the device's own time, which on CUDA lags the host's. Making one does not wait for the device."""
 

@@ -13,6 +13,8 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: try again later
 
 beats = 0
 stop_reason: str | None = None
+has_unsaved_work = False  # then a stop is left to a handler, however long that takes
+may_stop = True
 wait: tuple[Callable[[], str], float, float] | None = None  # its explanation, start and limit
 
 
@@ -43,5 +45,16 @@ def request_stop(reason: str | None) -> None:
 def safe_point() -> None:
     """Beat, and stop here if asked to. For work inside `world.together`, which then stops the other ranks."""
     beat()
-    if stop_reason:
+    if stop_reason and may_stop:
         raise Stopped(stop_reason)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For work from whose middle a run could not go on."""
+    global may_stop
+    outer, may_stop = may_stop, False
+    try:
+        yield
+    finally:
+        may_stop = outer

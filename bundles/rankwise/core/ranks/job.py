@@ -1,71 +1,91 @@
 """The life of one command: joining the other ranks, holding `output_dir`, and saying how it ended."""
 
+import json
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from rankwise import owned
 from rankwise.core.ranks import failure, logs, process, resources, startup, world
-from rankwise.core.ranks.clock import Clock
 from rankwise.core.ranks.heartbeat import EXIT_STOPPED
 from rankwise.core.ranks.lease import Lease
 from rankwise.core.ranks.watchdog import Watchdog
 from rankwise.errors import Stopped, UserError, user_error_in
 from rankwise.files import json_bytes, remove_partial_files
-from rankwise.reading import read_json
-from rankwise.segmentation.options import Options
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
-RUN_FILES: tuple[str, ...] = ("run.json", "split.json", "metrics.jsonl", "diagnosis.json", "validation.json")
-RUN_FILES += ("validation_best.json", "report.html", "mlflow.json")
-MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
-
 
 class Job:
-    """What all components of a run share. `task` is train, evaluate or inference."""
+    """The process's part in a run: its device, the other ranks, stop signals, and `status.json` and the log.
 
-    def __init__(self, options: Options, task: str, backend: str = "auto") -> None:
-        self.options = options
-        self.task = task
-        self.backend = backend
-        self.output_dir = Path(options.output_dir)
-        root = Path(options.bundle_root)
-        self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
-        self.hosted = True  # a host application drives the engine, and owns the weights and the epochs
-        self.provenance: dict[str, Any] = {}  # for `run.json`
-        self.tracking: dict[str, Any] = {}  # what `--tracking` has added to the config
+    Args:
+        output_dir: held while the job is open. Left out, the job writes nothing and leaves signals alone.
+        precision: auto, fp32, bf16 or fp16. Left out, each engine's `amp` decides, as in MONAI.
+        resume: `never` refuses an `output_dir` that holds a run.
+        max_minutes: when to ask for a stop.
+    """
+
+    active: ClassVar["Job | None"] = None
+    task = "train"
+    num_workers: int | str | None = None  # for a loader that leaves them to the job
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike | None = None,
+        device: str | torch.device = "auto",
+        backend: str = "auto",
+        precision: str | None = None,
+        resume: str = "auto",
+        max_minutes: float | None = None,
+        hang_timeout_seconds: float = 1800,
+    ) -> None:
+        if precision not in (None, "auto", *resources.DTYPES):
+            raise UserError(f"precision cannot be {precision!r}. Set it to auto, fp32, bf16 or fp16.")
+        if resume not in ("auto", "never"):
+            raise UserError(f"resume cannot be {resume!r}. Set it to auto or never.")
+        for name, value in (("max_minutes", max_minutes or 1), ("hang_timeout_seconds", hang_timeout_seconds)):
+            if type(value) not in (int, float) or not value > 0:
+                raise UserError(f"{name} cannot be {value!r}. Set it to a number above 0.")
+        self.output_dir: Any = None if output_dir is None else Path(output_dir)
+        self.device_option, self.backend, self.precision_option = device, backend, precision
+        self.resume, self.max_minutes, self.hang_timeout_seconds = resume, max_minutes, hang_timeout_seconds
+        self.hosted = False  # a host application drives the engine, and owns the weights and the epochs
         self.step = 0
-        self.clock = Clock()
-        self.is_open = False
         self.reason = "completed"
         self._reports_status = False
         self._lease: Lease | None = None
 
     @cached_property
     def device(self) -> torch.device:
-        return resources.choose_device(self.options.device)
+        return resources.choose_device(self.device_option)
+
+    @staticmethod
+    def or_default(job: "Job | None", device: str | torch.device) -> "Job":
+        """The job that an engine runs in."""
+        return Job.active or job or Job(device=device, hang_timeout_seconds=math.inf)
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """Everything that happens inside ends in `status.json`. Opening an open job does nothing."""
-        if self.is_open:
+        """Everything that happens inside ends in `status.json`. Inside an open job it does nothing."""
+        if Job.active:
             yield
             return
-        self.watchdog = Watchdog(self.options.hang_timeout_seconds, self._fail_now, self._stop_now)
+        self.watchdog = Watchdog(self.hang_timeout_seconds, self._fail_now, self._stop_now)
         with ExitStack() as cleanup:
-            self.is_open = True
-            cleanup.callback(setattr, self, "is_open", False)
+            Job.active = self
+            cleanup.callback(setattr, Job, "active", None)
             cleanup.callback(self._release)
-            self.watchdog.start()
+            self.watchdog.start(takes_signals=self.output_dir is not None)
             try:
                 self._start(cleanup)
                 yield
@@ -73,6 +93,7 @@ class Job:
                 advice = "" if self.hosted else " Run the same command again to continue."
                 logger.info("Stopped%s (%s).%s", self._at_step(), stop, advice)
                 self._leave("stopped", str(stop))
+                stop.code = self.stopped_exit_code()
                 raise
             except Exception as error:
                 # The launcher answers a failure with SIGTERM, which must not cut off the message that explains it.
@@ -89,7 +110,7 @@ class Job:
     def divide_cores(self, trains: bool) -> None:
         """Give the cores of ranks that sit training out to the others, for the steps. All ranks must call this."""
         cores = resources.share(competes=trains).cores
-        self.threads, self.workers = resources.divide_cores(cores, self.device, self.options.num_workers)
+        self.threads, self.workers = resources.divide_cores(cores, self.device, self.num_workers or 0)
         if trains and cores > self.cores:
             logger.info("The ranks that train take over the others' cores, and have %d each.", cores)
 
@@ -105,31 +126,28 @@ class Job:
         finally:
             torch.set_num_threads(before)
 
-    def describe(self, component: object) -> Any:
-        """The config that built `component`, or that of an id, as `rankwise.described` has it, or None."""
-        return None
-
     def _start(self, cleanup: ExitStack) -> None:
-        options = self.options
         logs.to_console(cleanup)
         self.started = process.start_time()
-        if options.max_minutes:
-            self.watchdog.deadline = self.started + 60 * options.max_minutes
-        self.device = startup.join(options.device, self.backend)
+        if self.max_minutes:
+            self.watchdog.deadline = self.started + 60 * self.max_minutes
+        self.device = startup.join(self.device_option, self.backend)
         me = world.current()
         if self.device.type == "cuda":
             cleanup.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = not torch.backends.cudnn.deterministic
-        world.from_leader(lambda: self._claim_output_dir(cleanup))
+        if self.output_dir:
+            world.from_leader(lambda: self._claim_output_dir(cleanup))
         self.cores = resources.share().cores
-        self.threads, self.workers = resources.divide_cores(self.cores, self.device, options.num_workers)
+        self.threads, self.workers = resources.divide_cores(self.cores, self.device, self.num_workers or 0)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self.threads)
-        self.precision = resources.choose_precision(options.precision, self.device)
+        self.precision: Any = self.precision_option and resources.choose_precision(self.precision_option, self.device)
         logger.info(
-            "Ranks: %d. Devices: %s. Precision: %s. Per rank: %s, %s.",
-            *(me.size, ", ".join(world.gather(str(self.device))), self.precision),
-            *(counted(self.threads, "thread"), counted(self.workers, "loader worker")),
+            "Ranks: %d. Devices: %s. Precision: %s. Per rank: %s%s.",
+            *(me.size, ", ".join(world.gather(str(self.device))), self.precision or "as amp says"),
+            counted(self.threads, "thread"),
+            "" if self.num_workers is None else f", {counted(self.workers, 'loader worker')}",
         )
         if self.precision == "bf16" and not resources.has_native_bf16(self.device):
             logger.warning("This device only emulates bf16, which is slower than fp32. Use --precision auto.")
@@ -137,7 +155,7 @@ class Job:
     def _claim_output_dir(self, cleanup: ExitStack) -> None:
         status_path = self.output_dir / "status.json"
         used = status_path.exists() or any(self.output_dir.glob("checkpoints/*.pt"))
-        if self.task == "train" and self.options.resume == "never" and used:
+        if self.task == "train" and self.resume == "never" and used:
             raise UserError(
                 f"output_dir {self.output_dir} already holds a run, and resume is never. "
                 "Choose another output_dir, or pass --resume auto to continue it."
@@ -160,20 +178,15 @@ class Job:
             self.report_running()
 
     def _previous_status(self, path: Path) -> dict[str, Any]:
-        try:
-            status = read_json(path)
-        except UserError:
-            return {}
-        if not (isinstance(status, dict) and status.keys() == {"state", "step", "reason", "task"}):
-            return {}
-        if not owned.receipt(path):
-            run = [*map(self.output_dir.joinpath, RUN_FILES), *map(self.models_dir.joinpath, MODEL_FILES)]
-            owned.inherit([*(run if status["task"] == "train" else ()), path])
-            logger.info("The files here have no receipts, so any that is replaced is kept in %s/.", owned.RECEIPTS)
-        return status
+        """Empty if the file is absent or someone else's."""
+        with suppress(OSError, ValueError, RecursionError):
+            status = json.loads(path.read_bytes())
+            if isinstance(status, dict) and status.keys() == {"state", "step", "reason", "task"}:
+                return status
+        return {}
 
     def report_running(self) -> None:
-        self._reports_status = world.current().is_leader
+        self._reports_status = world.current().is_leader and self.output_dir is not None
         self._write_status("running", None)
 
     def _write_status(self, state: str, reason: str | None) -> None:

@@ -72,7 +72,9 @@ class Share:
 def share(competes: bool = True) -> Share:
     """Divide the usable cores among the ranks that compete for them. All ranks must ask."""
     host, mine = socket.gethostname(), set(affinity())
-    neighbours = [set(cores) for other, cores in world.gather((host, sorted(mine) * competes)) if other == host]
+    neighbours = [
+        set(cores) for other, cores in world.gather((host, sorted(mine) if competes else [])) if other == host
+    ]
     rivals = sum(bool(mine & cores) for cores in neighbours) if competes else len(mine)
     return Share(max(1, int(min(len(mine), cpu_quota()) // rivals)), len(neighbours))
 
@@ -168,7 +170,7 @@ def has_native_bf16(device: torch.device) -> bool:
 def native_precisions(device: torch.device) -> list[str]:
     """The fastest first."""
     fast_half = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    return [*["bf16"] * has_native_bf16(device), *["fp16"] * fast_half, "fp32"]
+    return [name for name, has in (("bf16", has_native_bf16(device)), ("fp16", fast_half), ("fp32", True)) if has]
 
 
 def choose_precision(precision: str, device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """Seeds that depend on what is being drawn, never on who draws it."""
 
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,3 +18,9 @@ def set_seeds(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def generator_states() -> tuple[Any, ...]:
+    """Of the global generators. They differ after any draw."""
+    numpy: Any = np.random.get_state()
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()

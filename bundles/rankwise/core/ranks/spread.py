@@ -36,15 +36,16 @@ class Progress:
     """Cases done by all ranks, shown by rank 0: a bar on a terminal, and a line now and then in the log."""
 
     def __init__(self, title: str, total: int) -> None:
-        self.title, self.total, self.done = title, total, 0
+        self.title, self.total, self.own = title, total, 0
         self.key = f"done/{next(_tasks)}"
         self.shown = time.monotonic()
         visible = world.current().is_leader and total > 0 and sys.stderr.isatty()
         self.bar = tqdm(desc=title, total=total, unit="case", leave=False) if visible else None
 
-    def advance(self) -> None:
+    def advance(self, cases: int = 1) -> None:
+        self.own += cases
         store = world.shared_store()
-        self.done = store.add(self.key, 1) if store else self.done + 1
+        self.done = store.add(self.key, cases) if store else self.own
         if self.bar is not None:
             self.bar.update(self.done - self.bar.n)
         if time.monotonic() - self.shown > LINE_SECONDS * (1 if self.bar is None else 4):

@@ -34,7 +34,6 @@ class Watchdog:
         self.hang_timeout_seconds = hang_timeout_seconds
         self.fail = fail
         self.stop_now = stop_now
-        self.has_unsaved_work = False
         self.deadline = math.inf  # in `time.time()`
         self.closed = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -46,11 +45,12 @@ class Watchdog:
         self.since: dict[str, float] = {}
         self.seen_beats = self.seen_progress = -1
 
-    def start(self) -> None:
+    def start(self, takes_signals: bool = True) -> None:
+        heartbeat.has_unsaved_work = False
         heartbeat.request_stop(None)
         self.launcher = world.launcher_pid()
         self.signals, self.wakeup = socket.socketpair()
-        if threading.current_thread() is threading.main_thread():
+        if takes_signals and threading.current_thread() is threading.main_thread():
             self.wakeup.setblocking(False)
             self.previous_wakeup = signal.set_wakeup_fd(self.wakeup.fileno(), warn_on_full_buffer=False)
             for number in STOP_SIGNALS:
@@ -90,11 +90,11 @@ class Watchdog:
                 self.fail(self.cause, False)
             progress = heartbeat.beats if self.shared_progress is None else self.shared_progress
             stuck, self.seen_progress = progress == self.seen_progress, progress
-            if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if self.has_unsaved_work else 2.0):
+            if self._lasted("orphaned", orphaned, ORPHAN_SECONDS if heartbeat.has_unsaved_work else 2.0):
                 who = "The launcher died" if self.launcher != -1 else "Rank 0, the launcher or the network failed"
                 self.fail(f"{who}. Run the same command again to continue.", True)
             if self._lasted(
-                "stopping", bool(heartbeat.stop_reason) and not self.has_unsaved_work, UNSAVED_STOP_SECONDS
+                "stopping", bool(heartbeat.stop_reason) and not heartbeat.has_unsaved_work, UNSAVED_STOP_SECONDS
             ):
                 self.stop_now(str(heartbeat.stop_reason))
             if wait := heartbeat.wait:

@@ -1,4 +1,4 @@
-"""Who we are. No other module asks `torch.distributed` or the launcher's environment."""
+"""Who we are. No module outside this folder asks `torch.distributed` or the launcher's environment."""
 
 import itertools
 import json
@@ -372,13 +372,16 @@ def from_leader(work: Callable[[], T]) -> T:
     return together(lambda: work() if current().is_leader else None)[0]  # type: ignore[return-value]
 
 
-def tensors_from_leader(tensors: list[torch.Tensor]) -> None:
-    """Overwrite tensors, on any device, with rank 0's."""
+def share_weights(network: torch.nn.Module) -> None:
+    """Give every rank rank 0's weights and statistics, unless all have them. A rank that sits training out has not."""
     if current().size > 1:
-        for tensor in tensors:
-            on_host = tensor.detach().cpu().contiguous()
-            dist.broadcast(on_host, 0, group=control())
-            tensor.detach().copy_(on_host)
+        tensors = [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]
+        sums = gather_numbers([float(sum(tensor.detach().sum(dtype=torch.float64) for tensor in tensors))])
+        if (sums != sums[0]).any():
+            for tensor in tensors:
+                on_host = tensor.detach().cpu().contiguous()
+                dist.broadcast(on_host, 0, group=control())
+                tensor.detach().copy_(on_host)
 
 
 def bytes_from_leader(payload: bytes | None) -> bytes:
@@ -393,29 +396,3 @@ def sum_over(group: Any, tensor: torch.Tensor) -> None:
     """Sum in place over a group from `first_ranks`. None is a group of one."""
     if group is not None:
         dist.all_reduce(tensor, group=group)
-
-
-def start_exchange(group: Any, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> Callable[[], None]:
-    """Start sending to and receiving from ranks of `group`, by their number in it. Call the result to finish."""
-    if group is None or not (sends or receives):
-        return lambda: None
-
-    def staged(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cpu() if tensor.is_cuda and "nccl" not in str(backend()) else tensor  # gloo sends from the host
-
-    arriving = {peer: staged(tensor) for peer, tensor in receives.items()}
-    operations = [dist.P2POp(dist.irecv, tensor, group=group, group_peer=peer) for peer, tensor in arriving.items()]
-    operations += [
-        dist.P2POp(dist.isend, staged(tensor), group=group, group_peer=peer) for peer, tensor in sends.items()
-    ]
-    works = dist.batch_isend_irecv(operations)
-
-    def finish() -> None:
-        for work in works:
-            work.wait()  # under NCCL, the stream waits and the host does not
-        operations.clear()
-        for peer, tensor in arriving.items():
-            if tensor is not receives[peer]:
-                receives[peer].copy_(tensor)
-
-    return finish

@@ -9,10 +9,8 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
-from rankwise.core.engine.objective import Objective
 from rankwise.core.ranks import world
 from rankwise.core.ranks.devices import autocast
-from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import derive
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.plan.build import check_patch_size
@@ -21,6 +19,7 @@ from rankwise.segmentation.predict import zoo
 from rankwise.segmentation.sampling.cases import CaseLoader
 from rankwise.segmentation.sampling.samples import Stages
 from rankwise.segmentation.training.evaluator import CaseEvaluator, EvaluationEvents, Metrics
+from rankwise.segmentation.training.supervision import DeepSupervision
 
 
 class LossEvaluator(CaseEvaluator):
@@ -28,7 +27,7 @@ class LossEvaluator(CaseEvaluator):
 
     def __init__(
         self,
-        job: Job,
+        job: Any,
         planner: Planner,
         val_data_loader: CaseLoader,
         network: nn.Module,
@@ -40,7 +39,7 @@ class LossEvaluator(CaseEvaluator):
         metric_cmp_fn: Callable | None = None,
     ) -> None:
         super().__init__(job, planner, val_data_loader, network, key_val_metric, additional_metrics, metric_cmp_fn)
-        self.objective, self.stages = Objective(loss_function), stages
+        self.objective, self.stages = DeepSupervision(loss_function), stages
         self.rows: list[Any] = []
         self.add_event_handler(Events.EPOCH_STARTED, lambda: self.rows.clear())
         self.add_event_handler(EvaluationEvents.CASES_DONE, self._score)

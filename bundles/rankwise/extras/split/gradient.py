@@ -8,8 +8,8 @@ import torch
 from monai.inferers import SimpleInferer
 from torch import Tensor, nn
 
-from rankwise.core.engine.gradient import Gradient
-from rankwise.core.engine.objective import Objective, Statistics, downsampled
+from rankwise.core.engine.objective import Statistics
+from rankwise.core.ranks import world
 from rankwise.errors import UserError
 from rankwise.extras.split import slabs
 from rankwise.extras.split.network import SplitNetwork
@@ -17,13 +17,14 @@ from rankwise.extras.split.survey import refuse, survey
 from rankwise.extras.split.team import Team
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.sampling.samples import Sample
+from rankwise.segmentation.training.gradient import PatchGradient
 from rankwise.segmentation.training.losses import DiceCELoss
-from rankwise.segmentation.training.tuning import Tuning
+from rankwise.segmentation.training.supervision import DeepSupervision, downsampled
 
 logger = logging.getLogger(__name__)
 
 
-def check(network: nn.Module, shape: Sequence[int], objective: Objective, inferer: Any, options: Options) -> None:
+def check(network: nn.Module, shape: Sequence[int], objective: DeepSupervision, inferer: Any, options: Options) -> None:
     """Refuse what cannot be split. `shape` is a sample's."""
     if options.compile is True:
         raise UserError("A patch that is split over ranks is not compiled. Leave out compile or ranks_per_patch.")
@@ -35,29 +36,34 @@ def check(network: nn.Module, shape: Sequence[int], objective: Objective, infere
     slabs.choose(survey(network.train(), shape)[0], options.ranks_per_patch)
 
 
-class SplitGradient(Gradient):
+class SplitGradient(PatchGradient):
     """Each rank of a team makes the same samples, which costs no exchange, and takes its slab of them."""
 
-    def __init__(self, *arguments: Any, team: Team) -> None:
-        super().__init__(*arguments)
-        self.team, self.halos = team, team.waits
-        self._team_group, team.group = team.group, None  # a trial that fails on one rank must not hang the others
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        size = self.loader.team_size
+        self.team = Team(world.current().rank % size, size, None, self.device)
         self._splits: dict[torch.Size, SplitNetwork] = {}
 
-    def set_up(self, tuning: Tuning, scaler: torch.amp.GradScaler, group: Any, ddp: dict[str, Any]) -> None:
-        super().set_up(tuning, scaler, group, ddp)
-        self.team.group = self._team_group
-        self.needs_rehearsal = self.ranks * self.team.size > 2
+    def start(self) -> None:
+        super().start()
+        shape = (self.plan.in_channels, *self.plan.patch_size)
+        check(self.network, shape, self.objective, self.trainer.inferer, self.options)
 
-    def __call__(self, samples: Sequence[Sample], seed: int) -> Tensor:
+    def choose_precision(self, precision: str) -> str:
+        precision = super().choose_precision(precision)  # with no group: a trial that fails on one rank must hang none
+        self.team.group = world.own_team(self.loader.training_ranks, self.team.size)
+        return precision
+
+    def __call__(self, batch: Sequence[Sample], seed: int, filled: int) -> Tensor:
         self.halos = self.team.waits = []
-        loss = super().__call__(samples, seed)
+        loss = super().__call__(batch, seed, filled)
         return loss if self.team.index == 0 else loss * 0  # all have the same
 
     def _statistics(self, model: nn.Module, image: Tensor, target: Tensor, further: dict[str, Tensor]) -> Statistics:
         split, team = self._split(image.shape[1:]), self.team
         with split.on_slabs():
-            heads = self.objective.heads_of(self._infer(model, split.slabs.of(image, team.index)))
+            heads = self.objective.heads_of(self.infer(model, split.slabs.of(image, team.index)))
         if self.keeps_logits and torch.is_grad_enabled():
             self.logits += split.gathered(heads[0].detach().float(), split.heads[0]).unbind()
         own = []

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rankwise.core.ranks import world
 from rankwise.core.ranks.clock import Mark
+from rankwise.core.ranks.exchange import start_exchange
 
 Pair = Sequence[Tensor | None]  # what goes with the lower neighbour, and with the higher
 
@@ -49,7 +50,7 @@ class Team:
                 sends[neighbour] = given.contiguous()
             if 0 <= neighbour < self.size and like is not None:
                 receives[neighbour] = like.new_zeros(like.shape)
-        wait = world.start_exchange(self.group, sends, receives)
+        wait = start_exchange(self.group, sends, receives)
 
         def finish() -> Pair:
             with self._waiting():

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -182,8 +182,10 @@ class Planner:
 
     def _unitless_spacing_so_far(self) -> float | None:
         """A run that began without converting units goes on so."""
-        job = Job(self.options, self.task)
-        plan = Plan.beside(job.models_dir / "model.pt") if any(job.output_dir.glob("checkpoints/step_*.pt")) else None
+        job: Any = Job.active
+        plan = (
+            Plan.beside(job.models_dir / "model.pt") if job and any(job.output_dir.glob("checkpoints/*.pt")) else None
+        )
         return plan.unitless_spacing if plan else None
 
     def _measure_as_trained(self, unitless_spacing: float | None) -> None:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
-from rankwise.core.handlers.records import Record, read_records, scalars
+from rankwise.core.handlers.records import Record, read_records
+from rankwise.core.handlers.tensorboard import scalars
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankwise.core.handlers.records import Record, read_records
+from rankwise.core.handlers.records import WARM_UP_STEPS, Record, read_records
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.segmentation.report import patients
@@ -14,8 +14,6 @@ from rankwise.segmentation.report.table import Row, is_table, read_table
 
 VALIDATION_FILE = "validation.json"
 BEST_FILE = "validation_best.json"  # the cases' scores in the epoch of `model.pt`
-# The first steps pay for compiling, autotuning and filling the loader's queue.
-WARM_UP_STEPS = 3
 
 
 def samples_per_second(steps: list[Record]) -> float | None:

@@ -11,9 +11,9 @@ from typing import Any
 from monai.transforms import ThreadUnsafe
 
 from rankwise.core.cache import fingerprint
-from rankwise.core.cache.datasets import PartitionedCacheDataset, SharedCacheDataset
+from rankwise.core.cache.datasets import SharedCacheDataset
+from rankwise.core.cache.partitioned import PartitionedCacheDataset
 from rankwise.core.ranks import resources, world
-from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.spread import deal
 from rankwise.errors import UserError, user_error_in
 from rankwise.segmentation.data.listing import name_from_files
@@ -53,7 +53,7 @@ class CaseLoader:
         keep_going: give a case that cannot be read an `error` instead of raising it.
     """
 
-    def __init__(self, job: Job, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False) -> None:
+    def __init__(self, job: Any, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False) -> None:
         self.job = job
         self.plan = plan
         self.preprocessing = Preprocessing.around(dataset.transform, plan)

@@ -4,67 +4,81 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
-from rankwise.core.cache.datasets import PartitionedCacheDataset, SharedCacheDataset, refuse_fewer_cases_than_ranks
-from rankwise.core.engine.order import Order, slots_of
+from rankwise.core.cache.datasets import SharedCacheDataset
+from rankwise.core.cache.partitioned import PartitionedCacheDataset, refuse_fewer_cases_than_ranks
+from rankwise.core.engine.loader import Loader
+from rankwise.core.engine.order import Order
 from rankwise.core.ranks import world
-from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import derive
 from rankwise.core.ranks.workers import in_workers
+from rankwise.errors import UserError
 from rankwise.segmentation.data.data import Data
-from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.planner import Planner
 from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise.segmentation.sampling.cases import name_of, peak_bytes
 from rankwise.segmentation.sampling.partial import annotated_outputs
 from rankwise.segmentation.sampling.rare import RareClasses, centred_on
 from rankwise.segmentation.sampling.samples import Sample, Stages
+from rankwise.segmentation.training.batch_scale import least_to_occupy
 from rankwise.segmentation.transforms.sample import on_device
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
 
-class PatchLoader:
+class PatchLoader(Loader):
     """This rank's samples for each step. A sample depends only on (seed, step, slot).
 
     Under `batch_scale` k, a step holds the samples of k steps of the recipe. `steps_per_epoch` stays the recipe's.
     """
 
     def __init__(
-        self, job: Job, plan: Plan, dataset: SharedCacheDataset, stages: Stages, patches_per_case: int = 1
+        self, job: Any, planner: Planner, dataset: SharedCacheDataset, stages: Stages, patches_per_case: int = 1
     ) -> None:
-        self.job = job
-        self.plan = plan
-        self.preprocessing = Preprocessing.around(dataset.transform, plan)
+        self.job, self.planner, self.plan = job, planner, planner.plan()
+        self.seed, self.team_size = job.options.seed, job.options.ranks_per_patch
+        self.preprocessing = Preprocessing.around(dataset.transform, self.plan)
         self.dataset = dataset.with_transform(self.preprocessing)
         self.stages = stages
         self.annotated: np.ndarray | None = None  # (cases, outputs), where labels are partial
         self.rare: RareClasses | None = None
         self.patches_per_case = patches_per_case
-        self.batch_scale = 1  # the trainer's to set
+        self.batch_scale = 1
 
     @property
-    def global_batch_size(self) -> int:
+    def global_batch_size(self) -> int:  # type: ignore[override]
         return self.plan.global_batch_size * self.batch_scale
 
     @property
-    def teams(self) -> int:
-        """A team is the neighbouring ranks that share their patches, so usually one rank."""
-        return world.current().size // self.job.options.ranks_per_patch
+    def workers(self) -> int:
+        return int(self.job.workers)
 
-    @property
-    def training_ranks(self) -> int:
-        return min(self.teams, self.global_batch_size) * self.job.options.ranks_per_patch
+    def start(self, _: Any = None) -> None:
+        """Fit the sampling to the classes that the cases have, and the batch to the ranks. It reads the data."""
+        self.planner.confirm()
+        self.learn_classes(self.planner.data)
+        scale, steps, ranks = self.job.options.batch_scale, self.steps_per_epoch, world.current().size
+        if self.team_size > ranks:
+            message = f"ranks_per_patch is {self.team_size}, but the job has {counted(ranks, 'rank')}."
+            raise UserError(f"{message} Start {self.team_size}.")
+        self.batch_scale = least_to_occupy(self.teams, self.plan.global_batch_size, steps) if scale == "auto" else scale
+        if self.batch_scale > steps:
+            raise UserError(f"batch_scale is {scale}, but an epoch has only {steps} steps. Raise steps_per_epoch.")
 
-    @property
-    def slots(self) -> range:
-        return self.slots_of(world.current().rank)
+    def state_dict(self) -> dict[str, Any]:
+        return {"batch_scale": self.batch_scale, "samples_rare": self.rare is not None}
 
-    def slots_of(self, rank: int) -> range:
-        team = rank // self.job.options.ranks_per_patch
-        return slots_of(team, self.teams, self.global_batch_size) if team < self.teams else range(0)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.batch_scale, self.rare = state["batch_scale"], self.rare if state["samples_rare"] else None
+
+    def last_step_of(self, epoch: int) -> int:  # type: ignore[override]
+        """Where `batch_scale` does not divide an epoch's steps, some epochs are a step shorter than the first."""
+        return -(-epoch * self.steps_per_epoch // self.batch_scale)
 
     @cached_property
     def order(self) -> Order:
@@ -72,7 +86,7 @@ class PatchLoader:
         if isinstance(self.dataset, PartitionedCacheDataset):
             refuse_fewer_cases_than_ranks(len(self.dataset.data), world.current().size)
             shards, batch = min(self.teams, self.global_batch_size), self.global_batch_size
-        return Order(len(self.dataset.data), batch, self.job.options.seed, self.patches_per_case, shards)
+        return Order(len(self.dataset.data), batch, self.seed, self.patches_per_case, shards)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -112,7 +126,7 @@ class PatchLoader:
         return self.rare.choose(usual, self._seed(step, slot), self.order) if self.rare else (usual, None)
 
     def _seed(self, step: int, slot: int) -> int:
-        return derive(self.job.options.seed, *self._in_batches_of(self.plan.global_batch_size, step, slot))
+        return derive(self.seed, *self._in_batches_of(self.plan.global_batch_size, step, slot))
 
     def sample(self, step: int, slot: int) -> Sample:
         """One sample of any rank. Off the CPU, it has yet to go through the device stage."""

@@ -3,13 +3,10 @@
 import logging
 from typing import Any
 
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
-
 from rankwise import schema
+from rankwise.core.ranks import world
 from rankwise.segmentation.plan import chain
-from rankwise.segmentation.training.batch_scale import LARGEST_SHOWN
+from rankwise.segmentation.training.batch_scale import LARGEST_SHOWN, Scaled
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -43,10 +40,14 @@ def about_idle_ranks(ranks: int, training_ranks: int, batch: int, given: dict[st
     reset = {name: 1 for name, value in given.items() if value > 1}
     offers = []
     for way in ways_to_occupy(ranks, batch, can_split):
-        effects = ["a larger batch in fewer steps"] * (way.get("batch_scale", 1) > 1)
-        effects += [f"shown to keep the Dice only up to {LARGEST_SHOWN}"] * (way.get("batch_scale", 1) > LARGEST_SHOWN)
-        effects += ["patches split over ranks"] * (way.get("ranks_per_patch", 1) > 1)
-        offers.append(f"`{as_flags(reset | way)}`" + f" ({', '.join(effects)})" * bool(effects))
+        scale = way.get("batch_scale", 1)
+        effects = {
+            "a larger batch in fewer steps": scale > 1,
+            f"shown to keep the Dice only up to {LARGEST_SHOWN}": scale > LARGEST_SHOWN,
+            "patches split over ranks": way.get("ranks_per_patch", 1) > 1,
+        }
+        told = ", ".join(effect for effect, holds in effects.items() if holds)
+        offers.append(f"`{as_flags(reset | way)}` ({told})" if told else f"`{as_flags(reset | way)}`")
     logger.warning(
         "The global batch of %d leaves %d of %d ranks out of training; they only cache and validate. To use all, pass "
         "%s. Set global_batch_size to %d only if you tune the recipe to it yourself, or start %s.",
@@ -57,13 +58,9 @@ def about_idle_ranks(ranks: int, training_ranks: int, batch: int, given: dict[st
 
 def about_scale(scale: int, changes: dict[str, list[Any]]) -> None:
     def shown(value: Any) -> str:
-        return (
-            f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-            if isinstance(value, int)
-            else f"({', '.join(map(shown, value))})"
-        )
+        if isinstance(value, list | tuple):
+            return f"({', '.join(map(shown, value))})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
 
     if changes:
         listed = "; ".join(f"{name} {shown(before)} to {shown(now)}" for name, (before, now) in changes.items())
@@ -72,14 +69,26 @@ def about_scale(scale: int, changes: dict[str, list[Any]]) -> None:
         logger.warning("batch_scale is shown to keep the Dice only up to %d.", LARGEST_SHOWN)
 
 
-def about_network(network: nn.Module) -> None:
-    if any(
-        isinstance(module, _BatchNorm)
-        or (isinstance(module, _DropoutNd) and module.p > 0)
-        or getattr(module, "drop_prob", 0)
-        for module in network.modules()
-    ):
-        logger.warning(
-            "The network has BatchNorm or dropout, so results depend on the number of ranks and on "
-            "micro_batch_size. Instance or group norm does not."
-        )
+def before_training(trainer: Any, micro: int, scaled: Scaled) -> dict[str, list[Any]]:
+    """Say how the batch is shared. Return all that `batch_scale` has changed, as the recipe's value and the run's."""
+    loader, epochs = trainer.loader, trainer.state.max_epochs
+    batch, recipe, teams = (
+        loader.global_batch_size,
+        loader.plan.global_batch_size,
+        loader.training_ranks // loader.team_size,
+    )
+    sizes = {
+        "global_batch_size": [recipe, batch],
+        "steps": [epochs * loader.steps_per_epoch, loader.last_step_of(epochs)],
+    }
+    changes = {**sizes, **scaled.changes()} if loader.batch_scale > 1 else {}
+    given = {"batch_scale": loader.batch_scale, "ranks_per_patch": loader.team_size}
+    about_idle_ranks(world.current().size, loader.training_ranks, recipe, given, can_split(loader.plan.bundle))
+    about_scale(loader.batch_scale, changes)
+    logger.info(
+        "Batch: global %d, per rank %s, micro %d. %s; %s of %s.",
+        *(batch, batch // teams if batch % teams == 0 else f"{batch // teams} to {batch // teams + 1}", micro),
+        counted(len(loader.dataset.data), "training case"),
+        *(counted(epochs, "epoch"), counted(loader.last_step_of(1), "step")),
+    )
+    return changes

@@ -8,59 +8,70 @@ import torch
 from ignite.engine import Events
 from monai.engines import IterationEvents
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+
+class _OnHost(Tensor):
+    """`AveragedModel` copies its count to the device in each step, which would make the host wait."""
+
+    def to(self, *_: Any) -> Tensor:  # type: ignore[override]
+        return self
 
 
 class WeightAverage:
-    """A handler that keeps the mean of the weights after all steps so far, each `decay` times as heavy as the next.
+    """Keeps the mean of the weights after all steps so far, each `decay` times as heavy as the next.
 
-    The initial weights have no part in it, as they would for thousands of steps in torch's `AveragedModel`. Batch
-    norm's statistics are averaged too. With `decay` 0 it does nothing.
+    The initial weights have no part in it. Batch norm's statistics are averaged too. With no `decay` it does nothing.
     """
 
-    def __init__(self, network: nn.Module, decay: float) -> None:
+    def __init__(self, network: nn.Module, decay: float | None) -> None:
         self.network, self.decay = network, decay
-        self._reset()
+        self.total = 0.0  # of the steps' shares, where the last has 1
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, engine: Any) -> None:
         if self.decay:
-            trainer.add_event_handler(Events.STARTED, self._reset)  # a host may have loaded other weights
-            trainer.add_event_handler(IterationEvents.MODEL_COMPLETED, self._add)
+            engine.add_event_handler(Events.STARTED, self._reset)  # a host may have loaded other weights
+            engine.add_event_handler(IterationEvents.MODEL_COMPLETED, self._add)
 
     def _reset(self) -> None:
-        self.total = 0.0  # of the steps' shares, where the last has 1
-        self.means: list[Tensor] = []
+        self.total = 0.0
 
-    def _weights(self) -> list[Tensor]:
-        statistics = [x for name, x in self.network.named_buffers() if name.endswith(("running_mean", "running_var"))]
-        return [weight.detach() for weight in (*self.network.parameters(), *statistics) if weight.is_floating_point()]
+    def _copy_network(self, count: int) -> None:
+        buffers = [x for name, x in self.network.named_buffers() if name.endswith(("running_mean", "running_var"))]
+        weights = (*self.network.parameters(), *(nn.Parameter(x, requires_grad=False) for x in buffers))
+        self.weights = nn.ParameterList(weight for weight in weights if weight.is_floating_point())
+        self.average = AveragedModel(
+            self.weights, multi_avg_fn=lambda *two: torch._foreach_lerp_(*two[:2], 1 / self.total)
+        )  # type: ignore
+        self.average.n_averaged = torch.tensor(count).as_subclass(_OnHost)
 
-    def _add(self) -> None:
-        self.total = self.total * self.decay + 1
-        if self.means:
-            torch._foreach_lerp_(self.means, self._weights(), 1 / self.total)
-        else:
-            self.means = [weight.clone() for weight in self._weights()]
+    def _add(self, engine: Any) -> None:
+        if not self.total:
+            self._copy_network(0)
+        self.total = self.total * self.decay ** getattr(engine.data_loader, "batch_scale", 1) + 1  # type: ignore[operator]
+        self.average.update_parameters(self.weights)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the network has the average. A rank that sits training out has none, and keeps what it has."""
-        weights = self._weights() if self.means else []
-        own = [weight.clone() for weight in weights]
+        """Inside, the network has the average. A rank that sits training out keeps what it has."""
+        self._swap()
         try:
-            _copy(weights, self.means)
             yield
         finally:
-            _copy(weights, own)
+            self._swap()
+
+    def _swap(self) -> None:
+        for own, mean in zip(self.weights, self.average.parameters(), strict=True) if self.total else ():
+            kept = own.detach().clone()
+            own.detach().copy_(mean)
+            mean.detach().copy_(kept)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total, "means": self.means}
+        return {"total": self.total, "means": list(self.average.parameters()) if self.total else []}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.total = state["total"]
-        self.means = [torch.empty_like(weight) for weight in self._weights()] if state["means"] else []
-        _copy(self.means, state["means"])
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+        if self.total:
+            self._copy_network(1)
+            for mean, saved in zip(self.average.parameters(), state["means"], strict=True):
+                mean.detach().copy_(saved)

@@ -17,7 +17,7 @@ def least_to_occupy(teams: int, batch: int, steps_per_epoch: int) -> int:
 
 
 class Scaled:
-    """Between steps the optimiser has the recipe's own values, so that any scheduler works on them as ever."""
+    """Refuses an optimiser that it cannot adjust."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, scale: int) -> None:
         if scale > 1 and not isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW):

@@ -1,14 +1,12 @@
-"""Evaluators: each rank goes through its own cases, and all ranks fire the same events, even with no case."""
+"""Evaluators of whole cases."""
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ignite.engine import EventEnum, Events
-from monai.engines import SupervisedEvaluator
 from monai.engines.utils import default_metric_cmp_fn
 from monai.handlers import PostProcessing
 from monai.inferers import Inferer
@@ -16,11 +14,9 @@ from monai.networks import eval_mode
 from monai.utils import ensure_tuple, is_scalar
 from torch import nn
 
-from rankwise.core.engine.metrics import attach_metrics, direction, plain
-from rankwise.core.engine.stock import ByRank
-from rankwise.core.ranks import heartbeat, world
-from rankwise.core.ranks.job import Job
-from rankwise.core.ranks.spread import Progress
+from rankwise.core.engine.evaluator import Evaluator
+from rankwise.core.engine.metrics import plain
+from rankwise.core.ranks import world
 from rankwise.errors import UserError
 from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.plan.planner import Planner
@@ -32,6 +28,16 @@ from rankwise.segmentation.training.case_list import CaseList
 logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, Any] | None
+SUMMARY_FIELDS = {"loss", "mean_dice", "dice", "key_metric", "score"}
+
+
+def direction(is_better: Callable[[float, float], bool]) -> int:
+    """1 if MONAI's `metric_cmp_fn` prefers higher values, -1 if lower."""
+    pairs = ((2.0, 1.0), (0.500001, 0.5), (0.1, 0.0), (-1.0, -2.0))
+    answers = {(bool(is_better(high, low)), bool(is_better(low, high))) for high, low in pairs}
+    if answers not in ({(True, False)}, {(False, True)}):
+        raise UserError("metric_cmp_fn must always prefer the higher value, or always the lower: $lambda a, b: a < b.")
+    return 1 if answers == {(True, False)} else -1
 
 
 class EvaluationEvents(EventEnum):
@@ -42,7 +48,7 @@ class EvaluationEvents(EventEnum):
     CASES_DONE = "cases_done"  # before EPOCH_COMPLETED
 
 
-class CaseEvaluator(SupervisedEvaluator):
+class CaseEvaluator(Evaluator):
     """`state.batch` and `state.output` are one case, as a `CaseList`.
 
     At the end, `state.summary` is the validation's record, and `state.metrics["score"]` is higher for a better model.
@@ -50,7 +56,7 @@ class CaseEvaluator(SupervisedEvaluator):
 
     def __init__(
         self,
-        job: Job,
+        job: Any,
         planner: Planner,
         val_data_loader: CaseLoader,
         network: nn.Module,
@@ -58,72 +64,61 @@ class CaseEvaluator(SupervisedEvaluator):
         additional_metrics: Metrics,
         metric_cmp_fn: Callable | None,
     ) -> None:
-        super().__init__(job.device, val_data_loader, network, event_names=[EvaluationEvents], decollate=False)  # type: ignore[arg-type]
-        self.job, self.planner, self.loader, self.plan = job, planner, val_data_loader, val_data_loader.plan
+        metrics = {"key_val_metric": key_val_metric, "additional_metrics": additional_metrics}
+        super().__init__(job.device, val_data_loader, network, job=job, event_names=[EvaluationEvents], **metrics)  # type: ignore[arg-type]
+        if taken := sorted(self.state.recorded.keys() & SUMMARY_FIELDS):
+            raise UserError(f"The name {taken[0]!r} is taken in metrics.jsonl. Rename the metric.")
+        self.job: Any = job
+        self.planner, self.loader, self.plan = planner, val_data_loader, val_data_loader.plan
         self.other_networks: list[nn.Module] = []  # the rest of an ensemble
-        attach_metrics(self, key_val_metric, additional_metrics)
         self.key, self.metric_cmp_fn = self.state.key_metric_name, metric_cmp_fn or default_metric_cmp_fn
         self.sign, self.best_score = direction(self.metric_cmp_fn), -math.inf
         if self.sign < 0 and not self.key:
             raise UserError("metric_cmp_fn prefers lower values, but there is no key_metric. Set validate#key_metric.")
         self.loader.reads_truth = bool(key_val_metric or additional_metrics)
-        self.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
 
     def _register_handlers(self, handlers: Any) -> None:
-        self.handlers = list(ensure_tuple(handlers or ()))
-        if any(isinstance(handler, PostProcessing) for handler in self.handlers):
+        if any(isinstance(handler, PostProcessing) for handler in ensure_tuple(handlers or ())):
             raise UserError("MONAI's PostProcessing handler would change no mask. Put its steps in postprocessing.")
-        ByRank(self.handlers).attach(self)
+        super()._register_handlers(handlers)
 
     @property
     def listing_problems(self) -> list[Problem]:
         """What was found wrong with the data before any image was opened."""
         return self.planner.data.listing.problems
 
-    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        """ignite's own loop returns early from an empty loader, and that rank would then miss the gathers."""
-        state = self.state
-        with self.job.open():
-            self.planner.confirm()
-            state.epoch = state.max_epochs = max(global_epoch, 1)
-            state.iteration, state.metrics = 0, {}
-            self.fire_event(EvaluationEvents.LOADING)
-            self.fire_event(Events.STARTED)
-            self._set_up()
-            self.fire_event(EvaluationEvents.READY)
-            self.loader.prepare()
-            state.epoch_length = len(self.loader.indices or ())
-            self.fire_event(Events.EPOCH_STARTED)
-            title = "Validating" if self.job.task == "train" else "Predicting"
-            self.progress = Progress(title, sum(name not in self.loader.skipped for name in self.loader.names))
-            with self.job.computing(), closing(self.progress):
-                state.summary = {"cases": sum(world.together(self._run_cases))}
-                self.fire_event(EvaluationEvents.CASES_DONE)
-            self.fire_event(Events.EPOCH_COMPLETED)
-            self.fire_event(Events.COMPLETED)
+    def _start(self) -> tuple[str, int]:
+        self.planner.confirm()
+        self.fire_event(EvaluationEvents.LOADING)
+        self.fire_event(Events.STARTED)
+        world.share_weights(self.network)
+        self._set_up()
+        self.fire_event(EvaluationEvents.READY)
+        self.loader.prepare()
+        self.state.epoch_length = len(self.loader.indices or ())
+        title = "Validating" if self.job.task == "train" else "Predicting"
+        return title, sum(name not in self.loader.skipped for name in self.loader.names)
 
-    def _run_cases(self) -> int:
-        state, labels = self.state, self.plan.labels
+    def _load(self) -> Iterator[tuple[CaseList, int]]:
         data = self.planner.data
-        undrawn = data.undrawn(labels)
+        undrawn = data.undrawn(self.plan.labels)
         with eval_mode(self.network, *self.other_networks):
             for case in self.loader:
-                heartbeat.safe_point()
                 if undrawn and (names := undrawn.get(data.name_of(case["source"]) or "")):
                     case["undrawn"] = names
-                state.batch = CaseList(case, partial(zoo.batch, labels=labels))
-                state.iteration += 1
-                self.fire_event(Events.ITERATION_STARTED)
-                result = case if "error" in case else self._evaluate(case)
-                state.output = CaseList(result, partial(zoo.output, labels=labels))
-                self.fire_event(Events.ITERATION_COMPLETED)
-                self.progress.advance()
-        state.batch = state.output = None
-        return int(state.iteration)
+                yield CaseList(case, partial(zoo.batch, labels=self.plan.labels)), 1
+
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
+        result = batchdata.case if "error" in batchdata else self._evaluate(batchdata.case)
+        return CaseList(result, partial(zoo.output, labels=self.plan.labels))
+
+    def _after_cases(self) -> None:
+        self.state.batch = self.state.output = None
+        self.fire_event(EvaluationEvents.CASES_DONE)
 
     def _summarise(self) -> None:
         state = self.state
-        state.summary |= state.recorded
+        super()._summarise()
         if self.key:
             if not is_scalar(value := state.metrics.get(self.key)):
                 raise UserError(
@@ -142,7 +137,7 @@ class CaseEvaluator(SupervisedEvaluator):
         raise NotImplementedError
 
 
-class Evaluator(CaseEvaluator):
+class MaskEvaluator(CaseEvaluator):
     """Predicts with its `predictor`. `state.output["pred"]` is the mask, and `state.output[0]` has it one-hot.
 
     Args:
@@ -152,7 +147,7 @@ class Evaluator(CaseEvaluator):
 
     def __init__(
         self,
-        job: Job,
+        job: Any,
         planner: Planner,
         val_data_loader: CaseLoader,
         network: nn.Module,

@@ -1,31 +1,46 @@
 """`warmup_share` and `finetune_lr_factor`: keeping the first steps from undoing what pre-training has taught."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
+from rankwise.segmentation.networks.weights import read_weights
 from rankwise.segmentation.options import Options
+from rankwise.wording import counted
 
+logger = logging.getLogger(__name__)
 # What `auto` is after a masked autoencoder.
 WARMUP_SHARE, LR_FACTOR = 0.1, 0.1
 
 
 @dataclass(frozen=True)
 class GentleStart:
-    """Multiplies the scheduler's rate. Between steps the optimiser has the recipe's own, so any scheduler works."""
+    """Multiplies the scheduler's rate."""
 
     warmup_share: float
     lr_factor: float
+    after_autoencoder: bool = False
 
     @classmethod
-    def of(cls, options: Options, after_autoencoder: bool = False) -> "GentleStart":
+    def of(cls, options: Options) -> "GentleStart":
+        after_autoencoder = bool(options.pretrained) and read_weights(options.pretrained).is_autoencoder
         share, factor = (WARMUP_SHARE, LR_FACTOR) if after_autoencoder else (0, 1)
         return cls(
             share if options.warmup_share == "auto" else options.warmup_share,
             factor if options.finetune_lr_factor == "auto" else options.finetune_lr_factor,
+            after_autoencoder,
         )
+
+    def announce(self, total_steps: int) -> None:
+        if self.after_autoencoder:
+            logger.info(
+                "The pretrained weights are a masked autoencoder's encoder, so the rate rises over %s (warmup_share) "
+                "to %g times the schedule's (finetune_lr_factor).",
+                *(counted(self.warmup_steps(total_steps), "step"), self.lr_factor),
+            )
 
     def settings(self) -> dict[str, float | None]:
         """By option, with None for what changes nothing, as in a checkpoint that does not name it."""

@@ -29,7 +29,7 @@ class DiceCELoss(nn.Module):
             `sigmoid`, cross-entropy is then summed over the channels and divided by the batch's annotated voxels.
     """
 
-    as_first_released = False  # for a run that began then: cross-entropy is always a mean over the channels
+    averages_regions = False  # a checkpoint can ask that cross-entropy be a mean over the channels even with `ignore`
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class DiceCELoss(nn.Module):
     @property
     def pools_voxels(self) -> bool:
         """Whether cross-entropy needs the whole global batch, even where Dice does not."""
-        return self.sigmoid and self.ignore and self.lambda_ce > 0 and not self.as_first_released
+        return self.sigmoid and self.ignore and self.lambda_ce > 0 and not self.averages_regions
 
     def forward(self, logits: Tensor, target: Tensor, annotated: Tensor | None = None) -> Tensor:
         further = {} if annotated is None else {"annotated": annotated}  # a subclass's `statistics` may not take it

@@ -1,10 +1,9 @@
 """A step's samples with their predictions, for `train#postprocessing` and the metrics of training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from monai.transforms import apply_transform
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.labels import IGNORED, Labels
@@ -13,15 +12,13 @@ from rankwise.segmentation.sampling.samples import Sample
 
 
 def outputs(
-    samples: Sequence[Sample], logits: Sequence[torch.Tensor], postprocessing: Callable | None, labels: Labels | None
+    samples: Sequence[Sample], logits: Sequence[torch.Tensor], one_hot: bool, labels: Labels | None
 ) -> list[dict[str, Any]]:
-    """As in a zoo bundle, `postprocessing` gets logits. Without any, `pred` and `label` are made one-hot."""
+    """`pred` is the logits, as `train#postprocessing` expects them, unless it and `label` are made `one_hot`."""
     if labels is None:
         raise UserError("This task has no labels, so train#postprocessing and metrics of training do not apply.")
     items = [{**sample, "pred": scores} for sample, scores in zip(samples, logits, strict=True)]
-    if postprocessing:
-        return [apply_transform(postprocessing, item) for item in items]  # type: ignore[misc]
-    for item in items:
+    for item in items if one_hot else ():
         scores, label = item["pred"], item["label"]
         classes = torch.arange(len(scores), device=scores.device).view(-1, 1, 1, 1)
         predicted = scores > 0 if labels.paint else scores.argmax(0, keepdim=True) == classes

@@ -11,7 +11,6 @@ from torch import nn
 
 from rankwise.core.ranks import heartbeat, world
 from rankwise.core.ranks.clock import Mark
-from rankwise.core.ranks.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ def _fastest(trial: Trial | None, device: torch.device, plain: Tuning, choices: 
 
 
 def choose(
-    job: Job, steps_left: int, earlier: dict[str, Any], keeps_precision: bool, make_trial: Callable[[], Trial | None]
+    job: Any, steps_left: int, earlier: dict[str, Any], keeps_precision: bool, make_trial: Callable[[], Trial | None]
 ) -> dict[str, Any]:
     """Settle what the options leave at auto. All ranks must ask; those that do not train make no trial.
 
@@ -103,7 +102,7 @@ def choose(
         return {"chosen": asdict(plain)}
     cards = sorted(set(world.gather(torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)))
     setting = [*cards, str(torch.__version__), options.channels_last, options.compile]
-    setting += [options.ranks_per_patch] * (options.ranks_per_patch > 1)
+    setting += [options.ranks_per_patch] if options.ranks_per_patch > 1 else []
     if earlier.get("for") == setting:
         chosen = replace(Tuning(**earlier["chosen"]), precision=job.precision)
         if chosen.compile and not plain.compile:  # this node may lack the compiler that the last one had

@@ -25,7 +25,7 @@ from rankwise.segmentation.predict import measures
 from rankwise.segmentation.report import findings, mistakes, patients, scores, volumes
 from rankwise.segmentation.report.outputs import Outputs
 from rankwise.segmentation.sampling.cases import digest_of
-from rankwise.segmentation.training.evaluator import EvaluationEvents, Evaluator
+from rankwise.segmentation.training.evaluator import EvaluationEvents, MaskEvaluator
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Scorer:
         self.mistakes: list[mistakes.Case] = []
         self.scoring: deque[Future] = deque()
 
-    def attach(self, evaluator: Evaluator) -> None:
+    def attach(self, evaluator: MaskEvaluator) -> None:
         evaluator.loader.reads_truth = True
         if self.table:
             evaluator.add_event_handler(EvaluationEvents.LOADING, self._check_place)
@@ -57,14 +57,14 @@ class Scorer:
         evaluator.add_event_handler(EvaluationEvents.CASES_DONE, self._gather)
         evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._write)
 
-    def _check_place(self, evaluator: Evaluator) -> None:
+    def _check_place(self, evaluator: MaskEvaluator) -> None:
         world.from_leader(lambda: scores.refuse_foreign_table(evaluator.job.output_dir / "cases.csv"))
 
-    def _begin(self, evaluator: Evaluator) -> None:
+    def _begin(self, evaluator: MaskEvaluator) -> None:
         self.rows, self.scoring, self.mistakes = [], deque(), []
         self.pool = ThreadPoolExecutor(evaluator.loader.threads, "scorer")
 
-    def _score(self, evaluator: Evaluator) -> None:
+    def _score(self, evaluator: MaskEvaluator) -> None:
         """Beside a GPU, this goes on while the next cases are predicted."""
         case, labels = evaluator.state.output, evaluator.plan.labels
         assert labels is not None
@@ -87,7 +87,7 @@ class Scorer:
             self.rows += self.scoring.popleft().result()
             heartbeat.beat()
 
-    def _gather(self, evaluator: Evaluator) -> None:
+    def _gather(self, evaluator: MaskEvaluator) -> None:
         self._collect(leave=0)
         self.pool.shutdown()
         state = evaluator.state
@@ -97,7 +97,7 @@ class Scorer:
         state.metrics["score"] = state.metrics["val_mean_dice"] = state.summary["mean_dice"] or 0.0
         state.key_metric_name = state.key_metric_name or "val_mean_dice"
 
-    def _write(self, evaluator: Evaluator) -> None:
+    def _write(self, evaluator: MaskEvaluator) -> None:
         state, folder = evaluator.state, evaluator.job.output_dir
         if self.table and world.current().is_leader:
             scores.write_table(folder / "cases.csv", state.rows)
@@ -122,7 +122,7 @@ class PredictionWriter:
         self.writer = ThreadPoolExecutor(1, "predictions")
         self.writing: Future | None = None
 
-    def attach(self, evaluator: Evaluator) -> None:
+    def attach(self, evaluator: MaskEvaluator) -> None:
         self.evaluator, self.folder = evaluator, evaluator.job.output_dir
         self.measures = evaluator.job.task == "inference"  # an evaluation has its volumes in cases.csv
         evaluator.loader.reads_digest = True
@@ -133,7 +133,7 @@ class PredictionWriter:
     def _origin(self, content: str) -> str:
         return fingerprint.digest(self.model, content)
 
-    def _begin(self, evaluator: Evaluator) -> None:
+    def _begin(self, evaluator: MaskEvaluator) -> None:
         loader = evaluator.loader
         self.outputs = Outputs(self.folder, evaluator.job.options)
         self.outputs.refuse_inputs(loader.dataset.data)
@@ -199,7 +199,7 @@ class PredictionWriter:
         if self.measures and is_table_stale:  # a run that is stopped must not leave another model's
             owned.remove(self.folder / volumes.TABLE)
 
-    def _write(self, evaluator: Evaluator) -> None:
+    def _write(self, evaluator: MaskEvaluator) -> None:
         case = evaluator.state.output
         if "error" in case:
             self.problems.append([case["name"], case["error"], True])
@@ -229,7 +229,7 @@ class PredictionWriter:
         if self.writing:
             self.writing.result()
 
-    def _finish(self, evaluator: Evaluator) -> None:
+    def _finish(self, evaluator: MaskEvaluator) -> None:
         self._wait()
         met = sorted(problem for part in world.gather(self.problems) for problem in part)
         problems = [*self.known_problems, *(Problem(*problem) for problem in met)]

@@ -3,17 +3,21 @@
 import json
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ignite.engine import Events
 
 from rankwise import owned
-from rankwise.core.engine.trainer import Trainer, TrainingEvents
+from rankwise.core.engine.events import on_begin
+from rankwise.core.engine.steps import on_step
 from rankwise.core.ranks import heartbeat, world
+from rankwise.core.ranks.clock import clock
 from rankwise.segmentation.report import findings, patients, slices
 from rankwise.segmentation.report.report import write_report
 from rankwise.segmentation.report.run import BEST_FILE, VALIDATION_FILE, Run
@@ -42,22 +46,25 @@ class Reporter:
         refresh_seconds: the least time between the later ones.
     """
 
-    def __init__(self, validator: Any, first_seconds: float = 15.0, refresh_seconds: float = 60.0) -> None:
-        self.validator = validator
+    def __init__(
+        self, output_dir: str | os.PathLike, validator: Any, first_seconds: float = 15.0, refresh_seconds: float = 60.0
+    ) -> None:
+        self.output_dir, self.validator = Path(output_dir), validator
         self.first_seconds, self.refresh_seconds = first_seconds, refresh_seconds
         self.slices: dict[str, tuple[slices.Slice, slices.Slice | None]] = {}
         self.said: list[Any] = []
         self.due, self.write_seconds = math.inf, 0.0
         self.has_warned = False
 
-    def attach(self, trainer: Trainer) -> None:
+    def attach(self, trainer: Any) -> None:
         self.validator.add_event_handler(Events.EPOCH_STARTED, lambda: self.slices.clear())
         self.validator.add_event_handler(Events.ITERATION_COMPLETED, self._keep_slice)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+        on_step(trainer, self._after_step)
         if world.current().is_leader:
-            trainer.add_event_handler(TrainingEvents.READY, self._begin)
-            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, self._after_step)
-            trainer.add_event_handler(Events.COMPLETED, lambda: self._refresh(trainer, state="finished"))
+            on_begin(trainer, self._begin)
+            trainer.add_event_handler(Events.INTERRUPT, self._on_stop)
+            trainer.add_event_handler(Events.COMPLETED, lambda: self._refresh(state="finished"))
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -69,13 +76,11 @@ class Reporter:
                 logger.warning("The report is incomplete (%s: %s). Training goes on.", type(error).__name__, error)
             self.has_warned = True
 
-    def _begin(self, trainer: Trainer) -> None:
+    def _begin(self, trainer: Any) -> None:
         self.due = time.monotonic() + self.first_seconds
-        if not trainer.has_event_handler(self._on_stop):  # added this late to come after the checkpoint
-            trainer.add_event_handler(Events.INTERRUPT, self._on_stop)
         if not trainer.state.iteration:
             with self._harmless():
-                owned.remove(trainer.job.output_dir / VALIDATION_FILE)  # another run's
+                owned.remove(self.output_dir / VALIDATION_FILE)  # another run's
 
     def _keep_slice(self, validator: Any) -> None:
         """Which cases are shown is known only when all are scored, so each leaves two small slices."""
@@ -85,25 +90,25 @@ class Reporter:
                 views = slices.Views(case, validator.plan.labels)
                 self.slices[case["name"]] = views.most_labelled(), views.most_wrong()
 
-    def _after_epoch(self, trainer: Trainer) -> None:
+    def _after_epoch(self, trainer: Any) -> None:
         rows = getattr(self.validator.state, "rows", None)
-        if not (trainer.state.summary and rows):
+        if not (rows and trainer.state.epoch in trainer.state.scores):
             return
-        with trainer.job.clock.measure("validating"):
+        with clock.measure("validating"):
             mine = []
             with self._harmless():
                 mine = self._draw_own(rows)
             shown = sorted((one for part in world.gather(mine) for one in part), key=_best_first)
             if world.current().is_leader:
                 with self._harmless():
-                    known = patients.of_cases(trainer.planner.data.listing.cases, {row["case"] for row in rows})
+                    known = patients.of_cases(self.validator.planner.data.listing.cases, {row["case"] for row in rows})
                     found = [asdict(finding) for finding in self._explain(trainer)]
                     content = {"rows": rows, "patients": known, "findings": found, "slices": shown}
                     text = json.dumps({"epoch": trainer.state.epoch, **content})
-                    owned.write(trainer.job.output_dir / VALIDATION_FILE, text.encode(), durable=False)
+                    owned.write(self.output_dir / VALIDATION_FILE, text.encode(), durable=False)
                     if trainer.state.epoch == max(trainer.state.scores, key=trainer.state.scores.get):
                         best = json.dumps({"epoch": trainer.state.epoch, "rows": rows})
-                        owned.write(trainer.job.output_dir / BEST_FILE, best.encode(), durable=False)
+                        owned.write(self.output_dir / BEST_FILE, best.encode(), durable=False)
         self.slices.clear()
 
     def _draw_own(self, rows: list[Any]) -> list[dict[str, Any]]:
@@ -117,28 +122,28 @@ class Reporter:
             shown.append({"place": places[name], "case": name, "dice": dice[name], **drawn})
         return shown
 
-    def _explain(self, trainer: Trainer) -> list[findings.Finding]:
+    def _explain(self, trainer: Any) -> list[findings.Finding]:
         """The log gets them after the last epoch, and before that when they are news."""
-        state, options = trainer.state, trainer.job.options
-        found = findings.of_cases(getattr(self.validator.state, "mistakes", []), trainer.plan, options)
+        state, options = trainer.state, self.validator.job.options
+        found = findings.of_cases(getattr(self.validator.state, "mistakes", []), self.validator.plan, options)
         if is_last := state.epoch == state.max_epochs:
-            found += findings.of_curves(Run(trainer.job.output_dir), state.max_epochs)
+            found += findings.of_curves(Run(self.output_dir), state.max_epochs)
         if (subjects := [(finding.kind, finding.classes) for finding in found]) != self.said or is_last:
             findings.log(found)
         self.said = subjects
         return found
 
-    def _after_step(self, trainer: Trainer) -> None:
+    def _after_step(self) -> None:
         if time.monotonic() >= self.due and not heartbeat.stop_reason:
-            self._refresh(trainer)
+            self._refresh()
 
-    def _on_stop(self, trainer: Trainer) -> None:
+    def _on_stop(self) -> None:
         if self.write_seconds < MOST_SECONDS_ON_STOP:
-            self._refresh(trainer, state="stopped", reason=heartbeat.stop_reason or "on request")
+            self._refresh(state="stopped", reason=heartbeat.stop_reason or "on request")
 
-    def _refresh(self, trainer: Trainer, **status: str) -> None:
+    def _refresh(self, **status: str) -> None:
         began = time.monotonic()
-        with trainer.job.clock.measure("saving"), self._harmless():
-            write_report(trainer.job.output_dir, status=status)
+        with clock.measure("saving"), self._harmless():
+            write_report(self.output_dir, status=status)
         self.write_seconds = time.monotonic() - began
         self.due = time.monotonic() + max(self.refresh_seconds, self.write_seconds / MOST_SHARE_OF_TIME)

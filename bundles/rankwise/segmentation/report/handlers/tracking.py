@@ -1,33 +1,43 @@
 """Experiment tracking, for `--tracking mlflow`."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from ignite.engine import Events
-
-from rankwise.core.engine.trainer import Trainer, TrainingEvents
-from rankwise.core.handlers.progress import step_record, validation_record
-from rankwise.core.ranks import world
+from rankwise.core.handlers.metrics_writer import Recorder
+from rankwise.core.handlers.records import Record
 from rankwise.segmentation.report.mlflow_log import MlflowLog
 
 
-class Tracker:
+class Tracker(Recorder):
     """Rank 0 sends the records of `metrics.jsonl` to one MLflow run, and a resumed run continues that run.
 
-    It acts when the config has `tracking_uri`. List it after `MetricsWriter` and `Checkpointer`.
+    List it after `MetricsWriter` and `Checkpointer`.
+
+    Args:
+        tracking: `tracking_uri`, without which it does nothing, and perhaps `experiment_name` and `run_name`.
+        parameters: what MLflow shows as the run's.
     """
 
-    def attach(self, trainer: Trainer) -> None:
-        uri = trainer.job.tracking.get("tracking_uri")
-        self.uri = uri and (os.environ.get("MLFLOW_TRACKING_URI") or str(uri))  # the order of MONAI's own handler
-        if self.uri and world.current().is_leader:
-            trainer.add_event_handler(TrainingEvents.READY, self._open)
-            trainer.add_event_handler(TrainingEvents.STEP_KNOWN, lambda: self.log.add(step_record(trainer)))
-            trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: self.log.add(validation_record(trainer)))
-            trainer.add_event_handler(TrainingEvents.CLOSED, lambda: self.log.close("FINISHED"))
-            trainer.add_event_handler(Events.INTERRUPT, lambda: self.log.close("KILLED"))
+    def __init__(
+        self, output_dir: str | os.PathLike, tracking: Mapping[str, Any], validator: Any = None, parameters: Any = ()
+    ) -> None:
+        super().__init__(validator)
+        self.output_dir, self.tracking, self.parameters = Path(output_dir), tracking, dict(parameters)
 
-    def _open(self, trainer: Trainer) -> None:
-        job = trainer.job
-        experiment = str(job.tracking["experiment_name"] or "monai_experiment")
-        self.log = MlflowLog(str(self.uri), experiment, job.tracking["run_name"], job.output_dir, vars(job.options))
-        self.log.open(resume=trainer.state.is_resumed)
+    def attach(self, engine: Any) -> None:
+        if self.tracking.get("tracking_uri"):
+            super().attach(engine)
+
+    def open(self, engine: Any) -> None:
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or str(self.tracking["tracking_uri"])  # as MONAI's own handler
+        experiment = str(self.tracking.get("experiment_name") or "monai_experiment")
+        self.log = MlflowLog(uri, experiment, self.tracking.get("run_name"), self.output_dir, self.parameters)
+        self.log.open(resume=getattr(engine.state, "is_resumed", False))
+
+    def add(self, record: Record) -> None:
+        self.log.add(record)
+
+    def close(self, is_finished: bool) -> None:
+        self.log.close("FINISHED" if is_finished else "KILLED")

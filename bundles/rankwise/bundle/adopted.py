@@ -1,0 +1,46 @@
+"""What the overlay of `rankwise adopt` needs from the config parser."""
+
+import json
+import re
+from typing import Any
+
+from rankwise.bundle import parser
+from rankwise.core.handlers.checkpointer import Recipe
+from rankwise.core.ranks import process
+from rankwise.core.ranks.seeds import set_seeds
+
+ARGUMENTS = ("network", "optimizer", "loss_function", "train_data_loader", "inferer", "prepare_batch", "amp")
+ARGUMENTS += ("accumulation_steps", "max_grad_norm", "job::precision")
+# Where a run is and how fast it goes. The data is compared by its content instead.
+FREE = re.compile(
+    r"(.*::)?(device|bundle_root|\w+_dir|num_workers|cache_\w+|pin_memory|persistent_workers|prefetch_factor|progress)"
+)
+
+
+def open_adopted(seed: int | None = None) -> None:
+    """Under `python -m monai.bundle run`, end a failure on its cause. `seed` fixes the initial weights."""
+    if seed is not None:
+        set_seeds(seed)
+    if parser.is_command():
+        process.own()
+
+
+class AdoptedRecipe(Recipe):
+    """The config of what decides the steps of the id `trainer`, and its best weights, with all that it refers to."""
+
+    def __init__(self, trainer: str) -> None:
+        config: Any = parser.current()
+        pending, self.values = [f"{trainer}::{name}" for name in ARGUMENTS], {}
+        pending += [id for id in config.ref_resolver.items if id.endswith(("::lr_scheduler", "::key_val_metric"))]
+        for id in pending:
+            if FREE.fullmatch(id) or (value := config.get(id)) is None:
+                continue
+            if isinstance(value, dict):
+                is_dataset = "Dataset" in str(value.get("_target_"))
+                inner = [f"{id}::{key}" for key in value if not (is_dataset and key in ("data", "_target_"))]
+            elif isinstance(value, list) and any(isinstance(part, dict | str) for part in value):
+                inner = [f"{id}::{index}" for index in range(len(value))]
+            else:
+                self.values[id.replace("::", "#")] = json.loads(json.dumps(value, default=str))
+                inner = re.findall(r"@(\w+(?:::\w+)*)", value) if str(value).startswith(("$", "@")) else []
+            pending += [one for one in inner if one not in pending]

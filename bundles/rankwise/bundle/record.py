@@ -1,0 +1,65 @@
+"""What a run says of itself: its plan, its split, and in `run.json` its options and each start."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ignite.engine import Events
+
+import rankwise
+from rankwise import owned
+from rankwise.core.engine.events import on_begin
+from rankwise.core.ranks import world
+from rankwise.described import values_of
+from rankwise.errors import UserError
+from rankwise.files import remove_partial_files
+from rankwise.reading import read_json
+from rankwise.segmentation.plan import trust
+from rankwise.segmentation.plan.build import describe_network
+
+logger = logging.getLogger(__name__)
+MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
+
+
+class RunRecord:
+    """Rank 0 writes them when training begins. The plan gets the preprocessing of `validation`, which is a loader."""
+
+    def __init__(self, job: Any, network: Any, training: Any, validation: Any) -> None:
+        self.job, self.training = job, training
+        description = describe_network(network, config=values_of(job.describe("network_def")))
+        chain = validation.preprocessing.recorded(job.describe, training.preprocessing)
+        self.plan = replace(training.plan, network=description, chain=chain)
+
+    def attach(self, engine: Any) -> None:
+        if self.job.hosted:
+            notice = "The caller supplies the cases or runs the trainer itself, so this run keeps no checkpoints."
+            engine.add_event_handler(Events.STARTED, lambda: logger.warning(notice))
+        if world.current().is_leader:
+            on_begin(engine, self._write_run)
+            on_begin(engine, self._write_plan)
+
+    def _write_run(self, engine: Any) -> None:
+        job, state, path = self.job, engine.state, self.job.output_dir / "run.json"
+        starts: list[Any] = []
+        with suppress(UserError):
+            starts = read_json(path)["starts"] if state.is_resumed else []
+        start = {"time": time.strftime("%Y-%m-%d %H:%M:%S"), "step": state.iteration, "ranks": world.current().size}
+        start |= {"device": job.device.type, "precision": job.precision, "threads": job.threads, "workers": job.workers}
+        start |= {**state.tuning["chosen"], "ranks_per_patch": job.options.ranks_per_patch}
+        run = {"version": rankwise.__version__, "options": vars(job.options), "starts": [*starts, start]}
+        run["batch_scale"] = {"value": self.training.batch_scale, "changes": state.batch_scale_changes}
+        owned.write_json(path, {**run, **job.provenance})
+        trust.remember(path, job.provenance, self.training.plan.network)
+
+    def _write_plan(self, engine: Any) -> None:
+        folder = self.job.models_dir
+        folder.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(folder)
+        found = [path for path in map(folder.joinpath, MODEL_FILES) if path.exists()]
+        if not (engine.state.is_resumed or engine.state.iteration) and any(path.suffix == ".pt" for path in found):
+            logger.warning("%s held another run's model, which is now in %s.", folder, owned.set_aside(found))
+        plan = replace(self.plan, data=self.training.planner.plan().data)  # a host's cases are read only now
+        owned.write(folder / "plan.json", plan.text().encode(errors="surrogateescape"))
+        owned.write_json(self.job.output_dir / "split.json", self.training.planner.data.checked.split)
