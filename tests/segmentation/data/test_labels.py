@@ -12,7 +12,7 @@ import harness
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES
 from rankwise.segmentation.data.labels import IGNORED, Labels
-from rankwise.segmentation.report.scores import read_table
+from rankwise.segmentation.report.table import read_table
 
 LEARN = {"epochs": 1, "steps_per_epoch": 40, "global_batch_size": 2, "learning_rate": 0.02, "quick": True}
 

@@ -36,8 +36,7 @@ def from_list(root, text, name="list.csv", encoding="utf-8", labelled=True):
 
 def listing_for(root, kind="labelled", channels=None, **options):
     options = read_options(dataset_dir=root, **{"output_dir": root.parent / "out", **options})
-    source = data.Data(options, kind, for_inference=channels is not None)
-    source.model_channels = channels
+    source = data.Data(options, kind, for_inference=channels is not None, expected=lambda: data.Expected(channels))
     return source.listing
 
 

@@ -16,7 +16,7 @@ from rankwise.bundle.options import read_options
 from rankwise.segmentation.data import brats
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing
-from rankwise.segmentation.report.scores import read_table
+from rankwise.segmentation.report.table import read_table
 from rankwise_tools.data import phantoms
 from rankwise_tools.results.score import score
 

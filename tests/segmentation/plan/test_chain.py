@@ -352,7 +352,8 @@ def test_what_was_cropped_away_is_background(tmp_path):
 def test_report_slices_stay_aligned(case):
     def cut(steps):
         item = with_steps(steps)(case)
-        return slices.cut({**item, "pred": truth(case), "truth": LABELS.to_indices(truth(case))}, LABELS)
+        views = slices.Views({**item, "pred": truth(case), "truth": LABELS.to_indices(truth(case))}, LABELS)
+        return views.most_labelled()
 
     plain, moved = cut([]), cut([*EXACT["turn"], *EXACT["border"], *EXACT["flip"]])
     np.testing.assert_array_equal(moved.image, plain.image)

@@ -77,4 +77,4 @@ def test_the_command_replaces_an_old_table_and_measures_a_sheared_grid(tmp_path)
 def test_an_old_table_is_read_and_written_as_it_was(tmp_path):
     (tmp_path / "cases.csv").write_text(OLD_TABLE)
     assert table.is_table(tmp_path / "cases.csv")
-    assert scores.table_text(scores.read_table(tmp_path / "cases.csv")) == OLD_TABLE
+    assert table.table_text(table.read_table(tmp_path / "cases.csv")) == OLD_TABLE

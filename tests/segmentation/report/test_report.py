@@ -215,7 +215,7 @@ def test_slices_hang_the_same_way_however_the_file_is_stored(stored, planned, sp
     assert "".join(orientations.aff2axcodes(files[0].affine)) == stored
     geometry = {"affine": files[0].affine.tolist(), "orientation": planned, "box": [[0, 20]] * 3}
     case = {"image": resampled, "truth": files[0].array[0], "pred": files[1].array[0], "geometry": geometry}
-    drawn = slices.draw(slices.cut(case, Labels([0, 3, 7], {"a": [3], "b": [7]})))
+    drawn = slices.draw(slices.Views(case, Labels([0, 3, 7], {"a": [3], "b": [7]})).most_labelled())
     label, predicted = (Image.open(io.BytesIO(base64.b64decode(drawn[side]))) for side in ("label", "prediction"))
     assert (drawn["plane"], drawn["top"], drawn["left"]) == view
     assert label.size == predicted.size == size

@@ -101,10 +101,6 @@ class Data:
         return self.model.fold if self.options.fold == "auto" else self.options.fold
 
     @cached_property
-    def model_channels(self) -> list[str] | None:
-        return self.model.channels
-
-    @cached_property
     def listing(self) -> Listing:
         options = self.options
         if self.given[0] is not None:  # a host application has put its own cases in the datasets
@@ -117,12 +113,12 @@ class Data:
         check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}
-        if self.kind == "unlabelled" or (self.for_inference and len(self.model_channels or ()) == 1):
+        if self.kind == "unlabelled" or (self.for_inference and len(self.model.channels or ()) == 1):
             layouts.split_numbered_cases(listing)
         if self.kind in ("brats", "unlabelled_brats"):
-            brats.order_modalities(listing, self.model_channels or brats.MODALITIES)
-        elif self.model_channels:
-            brats.match_channels(listing, self.model_channels)
+            brats.order_modalities(listing, self.model.channels or brats.MODALITIES)
+        elif self.model.channels:
+            brats.match_channels(listing, self.model.channels)
         listing.problems += checks.repeated_names(listing.cases)
         splits.assign_groups(listing.cases, options.group_pattern)
         if self.for_inference:
@@ -141,10 +137,10 @@ class Data:
         if not records:
             return found
         count = checks.usual_channel_count(records)
-        found.channels = self.model_channels or listing.channels or [f"channel_{index}" for index in range(count)]
+        found.channels = self.model.channels or listing.channels or [f"channel_{index}" for index in range(count)]
         found.problems += checks.channel_counts(records, len(found.channels))
         found.problems += checks.outliers(records, found.channels)
-        if not (self.model_channels or listing.channels):
+        if not (self.model.channels or listing.channels):
             found.problems += checks.unnamed_ct(records)
         for step in (self._find_labels, self._find_drawn, self._find_split):
             try:

@@ -11,8 +11,9 @@ from rankwise.segmentation.report import agreement, charts, page, slices
 from rankwise.segmentation.report.charts import Series
 from rankwise.segmentation.report.page import Html, number, tag
 from rankwise.segmentation.report.run import Run
-from rankwise.segmentation.report.scores import Row, best_of, by_case, summarise
+from rankwise.segmentation.report.scores import best_of, by_case, summarise
 from rankwise.segmentation.report.slices import colour
+from rankwise.segmentation.report.table import Row
 
 PART_COLOURS = ("#c3c9d0", "#e69f00", "#009e73", "#0072b2", "#d55e00", "#56b4e9", "#cc79a7", "#56606b", "#f0e442")
 # A browser needs seconds for a table of more cells than this.

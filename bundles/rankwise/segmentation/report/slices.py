@@ -130,10 +130,6 @@ class Views:
         return Slice(grey, true, self.labels.to_indices(predicted), size_of(shape, self.spacing, axis), axis)
 
 
-def cut(case: Mapping[str, Any], labels: Labels) -> Slice:
-    return Views(case, labels).most_labelled()
-
-
 def picture(grey: np.ndarray, mask: np.ndarray, size_mm: Sequence[float]) -> str:
     """Label indices over an image, as PNG in base64, with square pixels."""
     from PIL import Image

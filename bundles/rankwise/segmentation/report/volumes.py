@@ -8,7 +8,7 @@ from typing import Any
 
 from rankwise import owned
 from rankwise.files import atomic
-from rankwise.segmentation.report import scores
+from rankwise.segmentation.report import table
 
 TABLE = "volumes.csv"
 COLUMNS = ("case", "class", "volume_ml", "voxels")
@@ -46,4 +46,4 @@ def write_table(folder: Path, notes: Iterable[Note]) -> None:
     ordered = sorted(notes, key=lambda note: note["case"])
     rows = [{"case": note["case"], "frame": None, **row} for note in ordered for row in note["rows"]]
     has_frames = any(row["frame"] is not None for row in rows)
-    scores.write_table(folder / TABLE, rows, (*COLUMNS, *["frame"] * has_frames, "warning"))
+    table.write_table(folder / TABLE, rows, (*COLUMNS, *["frame"] * has_frames, "warning"))

@@ -110,32 +110,6 @@ class _RandChannels(Randomizable, _Channels):
         below = self.low < 1 and (state.random() < 0.5 or self.high <= 1)
         return [state.uniform(self.low, min(self.high, 1)) if below else state.uniform(max(self.low, 1), self.high)]
 
-    # A subclass may instead work on one channel at a time, by overriding `change` or `begin`.
-
-    def __call__(self, data: Mapping[str, Any], slot: Slot | None = None) -> Sample:
-        if (type(self).change, type(self).begin) == (_RandChannels.change, _RandChannels.begin):
-            return super().__call__(data, slot)
-        if self.R.random() < self.prob:
-            self.begin()
-            for channel in data["image"]:
-                if self.R.random() < self.channel_prob:
-                    self.change(channel)
-        return dict(data)
-
-    def begin(self) -> None:
-        if self.shares_amount:
-            self.offset = self.deviation = self.draw()
-
-    def change(self, channel: Tensor) -> None:
-        shared = [self.deviation if isinstance(self, RandNoised) else self.offset] if self.shares_amount else []
-        self.alter(channel[None], *self.amounts(self.R, channel.ndim, *shared))
-
-    def draw(self) -> float:
-        return float(self.R.uniform(self.low, self.high))
-
-    def draw_about_one(self) -> float:
-        return float(_RandChannels.amounts(self, self.R, 0)[0])
-
 
 class RandNoised(_RandChannels):
     """Adds Gaussian noise. `range` is that of its deviation, which nnU-Net's code calls a variance."""
