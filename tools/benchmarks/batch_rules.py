@@ -88,7 +88,8 @@ def trial(text: str) -> dict[str, Any]:
     rule = Rule(float(fields[0]), float(fields[1]), int(fields[2])) if fields else None
     data = stand_in()
     with workspace.scratch() as scratch:
-        options = {**SMALL, **OPTIMISERS[optimiser], "batch_scale": int(scale), "seed": int((*fields[3:], "0")[0])}
+        seed = int(fields[3]) if len(fields) > 3 else 0
+        options = {**SMALL, **OPTIMISERS[optimiser], "batch_scale": int(scale), "seed": seed}
         options |= {
             "dataset_dir": str(data),
             "output_dir": str(scratch),

@@ -53,8 +53,9 @@ class Merger:
                 continue  # nobody asked for it
             if grids.as_stored(own, volume) is not None:
                 return image
-            cropped_from += [image] * grids.shares_lattice(own.affine, volume)
-        return [*cropped_from, *channels][0]
+            if grids.shares_lattice(own.affine, volume):
+                cropped_from.append(image)
+        return cropped_from[0] if cropped_from else channels[0]
 
     def channel(self, index: int) -> np.ndarray:
         image, name, notes = self.choice.channels[index], self.names[index], self.outcome.notes

@@ -86,7 +86,8 @@ def _cache(config: ConfigParser, plan: Plan, problems: list[Problem]) -> Rows:
         yield "mode", "off"
         return
     store, items = dataset.store, config.get_parsed_content("data").everything
-    size = plan.data["preprocessed_voxels"] * (2 * plan.in_channels + bool(plan.labels))  # half precision, and bytes
+    voxel_bytes = 2 * plan.in_channels + (1 if plan.labels else 0)  # half precision, and a byte for the label
+    size = plan.data["preprocessed_voxels"] * voxel_bytes
     stored = sum(store.path(fingerprint.of_item(item, dataset.recipe, store)[0]).exists() for item in items)
     needed = size * (1 - stored / len(items))
     free = shutil.disk_usage(next(filter(Path.exists, (store.cache_dir, *store.cache_dir.parents)))).free

@@ -123,7 +123,6 @@ def _panels(patch: training.Patch, names: Sequence[str], windows: Sequence[Any],
         view = f", view {at // len(names) + 1}" if len(patch.image) > len(names) else ""
         yield panel(at, main, nothing, f"{names[at % len(names)]}{view}: {values.min():.3g} to {values.max():.3g}")
     others = [] if 1 in shape else [axis for axis in (2, 1, 0) if axis != main]
-    for axis in [*[main] * (patch.label is not None), *others]:
-        yield panel(
-            0, axis, label, slices.PLANES[axis][0] + ", no label" * (patch.label is not None and not label.any())
-        )
+    note = ", no label" if patch.label is not None and not label.any() else ""
+    for axis in others if patch.label is None else [main, *others]:
+        yield panel(0, axis, label, slices.PLANES[axis][0] + note)

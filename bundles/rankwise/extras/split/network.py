@@ -69,5 +69,5 @@ class SplitNetwork:
     def __str__(self) -> str:
         patch, cut = self.layers[0].before, self.slabs
         sizes = ", ".join(str(len(cut.planes(patch, index))) for index in range(cut.ranks))
-        gathers = f"; maps of under {cut.coarsest} planes are gathered" * (not all(map(cut.shares, self.layers)))
+        gathers = "" if all(map(cut.shares, self.layers)) else f"; maps of under {cut.coarsest} planes are gathered"
         return f"slabs of {sizes} planes along axis {cut.axis}{gathers}"

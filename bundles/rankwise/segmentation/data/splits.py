@@ -57,7 +57,7 @@ def listed_split(cases: Sequence[Case]) -> Split | None:
     """The folds that the datalist itself gives, if any."""
     numbers = [case.fold for case in cases if isinstance(case.fold, int)]
     held_out = {case.name for case in cases if case.fold == "validation"}
-    if len(set(numbers)) > bool(held_out):
+    if len(set(numbers)) > (1 if held_out else 0):
         cases = [case for case in cases if case.name not in held_out]  # set aside, so no fold may train on them
         if unplaced := [case.name for case in cases if case.fold is None]:
             raise UserError(f"The datalist gives folds, but none for {unplaced[0]}. Give it a number, or train.")

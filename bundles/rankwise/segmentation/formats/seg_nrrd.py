@@ -21,13 +21,14 @@ def encode(found: Segmentation) -> bytes:
     layers, affine = found.layers(), found.lps_affine
     array = np.stack([found.painted(layer, numbers) for layer in layers])
     is_layered = len(layers) > 1
+    directions = " ".join(_vector(axis) for axis in affine[:3, :3].T)
     fields = {
         "type": array.dtype.name,
-        "dimension": 3 + is_layered,
+        "dimension": 4 if is_layered else 3,
         "space": "left-posterior-superior",
         "sizes": " ".join(map(str, array.shape if is_layered else found.mask.shape)),
-        "space directions": " ".join(["none"] * is_layered + [_vector(axis) for axis in affine[:3, :3].T]),
-        "kinds": "list " * is_layered + "domain domain domain",
+        "space directions": f"none {directions}" if is_layered else directions,
+        "kinds": "list domain domain domain" if is_layered else "domain domain domain",
         "endian": "little",
         "encoding": "gzip",
         "space origin": _vector(affine[:3, 3]),

@@ -20,7 +20,8 @@ def scores_by_class(rows: Sequence[table.Row], known: patients.Patients) -> list
     who, how = patients.find(sorted({row["case"] for row in rows}), known)
     classes, scores = list(dict.fromkeys(row["class"] for row in rows)), table.quality_scores(rows)
     groups = [(name, [at]) for at, name in enumerate(classes)]
-    groups += [(table.ALL_CLASSES, list(range(len(classes))))] * (len(classes) > 1)
+    if len(classes) > 1:
+        groups.append((table.ALL_CLASSES, list(range(len(classes)))))
     arrays = [intervals.as_array(rows, score, list(who), classes) for score in scores]
     found = intervals.estimates([array[:, columns] for _, columns in groups for array in arrays], list(who.values()))
     body = []

@@ -30,7 +30,7 @@ class Outputs:
 
     def __init__(self, folder: Path, options: Options) -> None:
         self.folder = folder
-        self.kinds = [*options.output_format, *[PROBABILITIES] * options.save_probabilities]
+        self.kinds = [*options.output_format, PROBABILITIES] if options.save_probabilities else [*options.output_format]
         self.encoders = {kind: _encoder(kind) for kind in self.kinds if kind in ENCODERS}
         if options.cine and self.encoders:
             raise UserError(f"output_format {next(iter(self.encoders))} has no axis of time. With cine, use nifti.")

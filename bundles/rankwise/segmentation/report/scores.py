@@ -148,7 +148,8 @@ def describe(summary: dict[str, Any]) -> str:
     else:
         own = f"loss {number(summary['loss'])} over {cases}" if "loss" in summary else cases
     others = [name for name in summary if name not in RECORD_FIELDS and not isinstance(summary[name], list | dict)]
-    return "; ".join([own, *(f"{name} {number(summary[name])}{' (key metric)' * (name == key)}" for name in others)])
+    told = [f"{name} {number(summary[name])}" + (" (key metric)" if name == key else "") for name in others]
+    return "; ".join([own, *told])
 
 
 def best_of(validations: Sequence[dict[str, Any]]) -> dict[str, Any] | None:

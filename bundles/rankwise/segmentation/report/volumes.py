@@ -45,5 +45,5 @@ def refuse_foreign_table(folder: Path) -> None:
 def write_table(folder: Path, notes: Iterable[Note]) -> None:
     ordered = sorted(notes, key=lambda note: note["case"])
     rows = [{"case": note["case"], "frame": None, **row} for note in ordered for row in note["rows"]]
-    has_frames = any(row["frame"] is not None for row in rows)
-    table.write_table(folder / TABLE, rows, (*COLUMNS, *["frame"] * has_frames, "warning"))
+    frame = ["frame"] if any(row["frame"] is not None for row in rows) else []
+    table.write_table(folder / TABLE, rows, (*COLUMNS, *frame, "warning"))

@@ -83,7 +83,7 @@ class LoadCased(_Planned):
             cine = " If its fourth axis is time, pass --cine true (in Python, cine=True) to predict each frame."
             raise UserError(
                 f"{data['image']} has {counted(len(parts), 'channel')}, but the model takes {self.channels}. "
-                f"Give it the channels of the training data.{cine * (len(parts) > files == self.channels)}"
+                f"Give it the channels of the training data.{cine if len(parts) > files == self.channels else ''}"
             )
         orientation = parts[0].axcodes if self.orientation in AS_STORED else self.orientation
         stored, image = parts[0], parts[0].oriented(orientation)
