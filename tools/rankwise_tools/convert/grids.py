@@ -1,6 +1,7 @@
 """Carrying masks and images from one grid to another, by position."""
 
 import numpy as np
+from nibabel.affines import apply_affine
 from scipy import ndimage
 
 from rankwise.errors import UserError
@@ -14,10 +15,6 @@ NUDGE = 1e-3
 
 def empty_mask(grid: Volume) -> np.ndarray:
     return np.zeros(grid.shape, bool, order="F")
-
-
-def moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.asarray(points @ matrix[:3, :3].T + matrix[:3, 3])
 
 
 def is_sheared(affine: np.ndarray) -> bool:
@@ -46,19 +43,24 @@ def paint(target: np.ndarray, grid: Volume, mask: np.ndarray, affine: np.ndarray
     box, size = np.array(nonzero_box([mask])), np.array(grid.shape)
     mask = mask[tuple(slice(*side) for side in box)]
     to_grid = np.linalg.solve(grid.affine, affine)
-    to_grid[:3, 3] = moved(to_grid, box[:, 0])
-    corners = moved(to_grid, np.array(list(np.ndindex(2, 2, 2))) * mask.shape - 0.5)
+    to_grid[:3, 3] = apply_affine(to_grid, box[:, 0])
+    corners = apply_affine(to_grid, np.array(list(np.ndindex(2, 2, 2))) * mask.shape - 0.5)
     low, high = corners.min(axis=0), corners.max(axis=0)
     start, stop = np.ceil(low - 0.1).astype(int).clip(0, size), (np.floor(high + 0.1).astype(int) + 1).clip(0, size)
     if (start < stop).all():
         to_mask = np.linalg.inv(to_grid)
         target[tuple(map(slice, start, stop))] |= ndimage.affine_transform(
-            mask, to_mask[:3, :3], moved(to_mask, start) + NUDGE, tuple(stop - start), order=0, mode="grid-constant"
+            mask,
+            to_mask[:3, :3],
+            apply_affine(to_mask, start) + NUDGE,
+            tuple(stop - start),
+            order=0,
+            mode="grid-constant",
         )
     outside = 0
     if (low < -0.6).any() or (high > size - 0.4).any():
         for z in range(mask.shape[2]):
-            points = moved(to_grid, np.argwhere(mask[:, :, z : z + 1]) + np.array([0, 0, z]))
+            points = apply_affine(to_grid, np.argwhere(mask[:, :, z : z + 1]) + np.array([0, 0, z]))
             outside += int(((points < -0.51) | (points > size - 0.49)).any(axis=1).sum())
     return outside, total
 

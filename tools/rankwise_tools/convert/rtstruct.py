@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import apply_affine
 from pydicom import Dataset
 
 from rankwise.errors import UserError
@@ -66,7 +67,7 @@ def _filled(contours: list[np.ndarray], xor: bool, grid: Volume, what: str) -> t
     """And how many contours lie between the slices."""
     to_grid, planes = np.linalg.solve(grid.affine, grids.FROM_LPS), defaultdict(list)
     remedy = "Slices are missing, or they were drawn on another series. Export both again."
-    placed = [grids.moved(to_grid, points) for points in contours]
+    placed = [apply_affine(to_grid, points) for points in contours]
     for points in placed:
         if not np.ptp(points[:, 2]) <= 2 * ON_SLICE:
             raise UserError(f"{what} cut across the slices, so they were drawn on another series. Export that one.")

@@ -1,1 +1,1 @@
-"""Masks in formats other than NIfTI. Each module named in `report/predictions.py` has `encode(segmentation)`."""
+"""Masks in formats other than NIfTI. Each module named in `report/outputs.py` has `encode(segmentation)`."""

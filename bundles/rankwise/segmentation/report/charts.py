@@ -67,12 +67,12 @@ def thinned(values: Sequence[float | None]) -> np.ndarray:
         return np.add.reduceat(np.where(known, array, 0), starts) / np.add.reduceat(known, starts, dtype=float)
 
 
-def lines(title: str, series: Sequence[Series], x_label: str = "step", marks: Sequence[float] = ()) -> page.Html:
+def lines(title: str, series: Sequence[Series], marks: Sequence[float] = ()) -> page.Html:
     """`marks` are dotted upright lines. Nothing is drawn without data."""
     series = [one for one in series if len(one.x)]
     if not series:
         return page.Html()
-    with _axes(2.5, x_label) as axes:
+    with _axes(2.5, "step") as axes:
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.grid(axis="y")
         for one in series:

@@ -95,7 +95,10 @@ def estimate(values: np.ndarray, patients: Sequence[str], resamples: int = RESAM
 
 
 def p_value(differences: np.ndarray, patients: Sequence[str]) -> float | None:
-    """Two-sided, from swapping the two sides in all of a patient's cases at once. Exact for up to 16 patients."""
+    """Two-sided, from swapping the two sides in all of a patient's cases at once. Exact for up to 16 patients.
+
+    scipy's `permutation_test` agrees, but takes 5 to 30 times as long, and a comparison asks for each class and score.
+    """
     sums, counts = _by_patient(differences, patients)
     if len(sums) < 2:
         return None

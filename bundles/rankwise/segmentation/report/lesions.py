@@ -20,8 +20,7 @@ MISS_HD95_MM = 374.0
 
 def components(mask: np.ndarray) -> tuple[np.ndarray, int]:
     """Numbered from 1. Voxels that share a corner are connected."""
-    parts, count = ndimage.label(mask, np.ones((3, 3, 3)))
-    return parts, count
+    return ndimage.label(mask, np.ones((3, 3, 3)))
 
 
 def _met(parts: np.ndarray, mask: np.ndarray) -> np.ndarray:

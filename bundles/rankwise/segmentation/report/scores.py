@@ -13,6 +13,7 @@ from rankwise.core.engine.metrics import RECORD_FIELDS
 from rankwise.segmentation.data.images import nonzero_box
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.report import lesions as lesion_scores
+from rankwise.segmentation.report.page import number
 from rankwise.segmentation.report.table import COLUMNS as COLUMNS
 from rankwise.segmentation.report.table import Row as Row
 from rankwise.segmentation.report.table import read_table as read_table
@@ -138,9 +139,6 @@ def by_case(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
 
 
 def describe(summary: dict[str, Any]) -> str:
-    def number(value: float | None) -> str:
-        return "n/a" if value is None else f"{value:.4f}"
-
     key, cases = summary.get("key_metric"), counted(summary["cases"], "case")
     if "dice" in summary:
         classes = ", ".join(f"{name} {number(value)}" for name, value in summary["dice"].items())

@@ -17,6 +17,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.chain import PLANNED
 from rankwise.segmentation.plan.plan import AS_STORED, Plan
 from rankwise.segmentation.transforms import grid, resample
+from rankwise.segmentation.transforms.components import around
 from rankwise.segmentation.transforms.sample import on_grid
 from rankwise.wording import counted
 
@@ -297,8 +298,8 @@ def _survives_halving(channel: torch.Tensor) -> bool:
 
 def _positions(label: np.ndarray, members: Sequence[int], boxes: Mapping[int, Any]) -> np.ndarray:
     """Flat indices of some of a class's voxels: all of a small class, 1% of a large one."""
-    box = [slice(min(boxes[m][a].start for m in members), max(boxes[m][a].stop for m in members)) for a in range(3)]
-    part = label[tuple(box)]
+    box = around(boxes[member] for member in members)
+    part = label[box]
     found = np.flatnonzero(np.logical_or.reduce([part == member for member in members]))
     count = max(STORED_POSITIONS, len(found) // 100)
     if len(found) > count:
