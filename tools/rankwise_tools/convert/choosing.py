@@ -52,9 +52,8 @@ class Chooser:
             raise LeftOut("it has no structures")
         if self.annotations:
             texts = (f"{str(one.path).removeprefix(str(self.root))}\n{one.description}" for one in found)
-            if not (
-                found := [one for one, text in zip(found, texts, strict=True) if self.annotations in text.casefold()]
-            ):
+            found = [one for one, text in zip(found, texts, strict=True) if self.annotations in text.casefold()]
+            if not found:
                 raise LeftOut("--annotations matches none of its files")
         if not (found := [one for one in found if any(map(self.classes.wants, one.names))]):
             raise LeftOut("it has none of the classes")

@@ -147,9 +147,8 @@ def run(request: Request) -> None:
         findings.warn("dataset", f"files of an earlier run that no longer belong to it are kept in {folder}.")
     dataset.finish(outcomes, job.classes, job.channels, terms)
     print(f"Layout: {findings.layout}\nChannels: {listed(job.channels)}\n")
-    print(
-        summary.classes(job.spellings, job.classes.names, [list(one.voxels) for one in outcomes.values()]), end="\n\n"
-    )
+    drawn = [list(outcome.voxels) for outcome in outcomes.values()]
+    print(summary.classes(job.spellings, job.classes.names, drawn), end="\n\n")
     print(summary.overlaps({choice.examination.title: outcome for choice, outcome in outcomes.items()}), end="\n\n")
     job.report_problems()
     errors = len({problem for problem in findings.problems if problem.is_error})

@@ -63,10 +63,8 @@ def _summary(data: Data) -> Rows:
             yield "partial labels", f"in {counted(len(undrawn), 'case')}; training and scores leave undrawn classes out"
         if labels.ignore is not None:
             yield "ignored value", str(labels.ignore)
-    yield (
-        "folds",
-        ", ".join(f"{len(fold['train'])} + {len(fold['val'])}" for fold in found.split) + " (train + validate)",
-    )
+    folds = ", ".join(f"{len(fold['train'])} + {len(fold['val'])}" for fold in found.split)
+    yield "folds", f"{folds} (train + validate)"
 
 
 def _plan(plan: Plan, network: Any) -> Rows:

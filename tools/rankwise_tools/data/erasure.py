@@ -45,18 +45,11 @@ def erasures(data: Data, plan: Plan) -> Iterator[Problem]:
     }
     cases = [case for case in data.listing.cases if np.less(records[case.name].spacing, targets[case.name]).any()]
     store = None if data.options.cache_mode == "off" else Store(data.options.cache_dir)
+    recipe = vars(labels), LEAST_KEPT_SHARE, fingerprint.of_package(__name__)
 
     def look(index: int) -> list[str]:
         record, target = records[cases[index].name], targets[cases[index].name]
-        known = (
-            record.label_digest,
-            record.spacing,
-            target,
-            vars(labels),
-            LEAST_KEPT_SHARE,
-            fingerprint.of_package(__name__),
-        )
-        key = fingerprint.digest("erased", *known)
+        key = fingerprint.digest("erased", record.label_digest, record.spacing, target, *recipe)
         if not store or (names := store.read_note(key)) is None:
             (label,) = images.read_label(str(cases[index].label)).oriented("RAS").array
             names = erased_classes(labels.to_indices(label), labels, record.spacing, target)

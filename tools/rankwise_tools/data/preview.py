@@ -66,11 +66,7 @@ def preview(
             for pair in training.pairs(loader, wanted):
                 figures.append(_figure(pair, plan))
                 progress.advance()
-    keys = (
-        page.legend(slices.legend({"values": plan.labels.values, "classes": plan.labels.classes}))
-        if plan.labels
-        else ""
-    )
+    keys = page.legend(slices.legend(vars(plan.labels))) if plan.labels else ""
     about = page.table(["plan", "value"], _settings(plan), "words")
     notes = (tag("p", note) for note in HOW_TO_READ)
     page.write(path, f"Training patches of {plan.bundle}", *notes, about, tag("div", keys, kind="sticky"), *figures)
@@ -110,14 +106,11 @@ def _panels(patch: training.Patch, names: Sequence[str], windows: Sequence[Any],
     main = shape.index(1) if 1 in shape else slices.main_axis(patch.spacing)
 
     def panel(at: int, axis: int, mask: np.ndarray, caption: str) -> Html:
-        index = slices.fullest(axis, slices.is_labelled, label)
-        planes = [
-            slices.plane_of(a, axis, shape[axis] // 2 if index is None else index) for a in (patch.image[at], mask)
-        ]
-        grey, size_mm = slices.as_grey(planes[0], windows[at % len(names)]), slices.size_of(shape, patch.spacing, axis)
-        return slices.panel(
-            slices.picture(grey, planes[1], size_mm), f"{caption}, {title}", caption, *slices.PLANES[axis][1:]
-        )
+        fullest = slices.fullest(axis, slices.is_labelled, label)
+        index = shape[axis] // 2 if fullest is None else fullest
+        grey = slices.as_grey(slices.plane_of(patch.image[at], axis, index), windows[at % len(names)])
+        picture = slices.picture(grey, slices.plane_of(mask, axis, index), slices.size_of(shape, patch.spacing, axis))
+        return slices.panel(picture, f"{caption}, {title}", caption, *slices.PLANES[axis][1:])
 
     for at, values in enumerate(patch.image):
         view = f", view {at // len(names) + 1}" if len(patch.image) > len(names) else ""

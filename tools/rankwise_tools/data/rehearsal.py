@@ -28,10 +28,8 @@ def guess_bundle(data: str | None, datalist: str | None) -> str:
 
 def _value(name: str, typed: Any) -> Any:
     """Options are interpreted by the bundle. Other overrides are read as `python -m monai.bundle` reads them."""
-    if not isinstance(typed, str) or schema.load("options")["properties"].get(name, {}).get("format") in (
-        "path",
-        "text",
-    ):
+    declared = schema.load("options")["properties"].get(name, {})
+    if not isinstance(typed, str) or declared.get("format") in ("path", "text"):
         return typed
     return "null" if typed == "None" else DefaultParseValue(typed)
 

@@ -38,10 +38,8 @@ def repeated_names(cases: Sequence[Case]) -> Iterator[Problem]:
 def channel_counts(records: dict[str, Record], expected: int) -> Iterator[Problem]:
     for name, record in records.items():
         if len(record.intensity) != expected:
-            yield Problem(
-                name,
-                f"it has {counted(len(record.intensity), 'channel')} instead of {expected}. Give it the same ones.",
-            )
+            channels = counted(len(record.intensity), "channel")
+            yield Problem(name, f"it has {channels} instead of {expected}. Give it the same ones.")
 
 
 def usual_channel_count(records: dict[str, Record]) -> int:
@@ -73,9 +71,8 @@ def stray_values(records: dict[str, Record]) -> Iterator[Problem]:
 
 def unnamed_ct(records: dict[str, Record]) -> Iterator[Problem]:
     if np.median([record.minimum for record in records.values()]) < -CT_SHIFT_HU:
-        yield Problem(
-            "dataset", "it has values like air in CT, but no modality. If it is CT, pass --modality CT.", False
-        )
+        message = "it has values like air in CT, but no modality. If it is CT, pass --modality CT."
+        yield Problem("dataset", message, is_error=False)
 
 
 def far_off_spacing(spacing: Sequence[float], usual: Sequence[float]) -> bool:
@@ -89,9 +86,8 @@ def outliers(records: dict[str, Record], channels: Sequence[str]) -> Iterator[Pr
     spacing = np.median([sorted(record.spacing) for record in records.values()], axis=0).round(3).tolist()
     for name, record in records.items():
         if far_off_spacing(record.spacing, spacing):
-            yield Problem(
-                name, f"its spacing {record.spacing} mm is far from the usual {spacing}. Check its header.", False
-            )
+            message = f"its spacing {record.spacing} mm is far from the usual {spacing}. Check its header."
+            yield Problem(name, message, is_error=False)
         yield from (Problem(name, doubt, False) for doubt in record.doubts)
         if record.not_finite:
             voxels = counted(record.not_finite, "voxel is", "voxels are")

@@ -236,12 +236,8 @@ class Data:
         logger.info(
             "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.source, found.channels
         )
-        if found.labels and found.labels.coding:
-            logger.info(
-                "Label coding: %s (necrosis %d, oedema %d, enhancing %d).",
-                found.labels.coding,
-                *found.labels.values[1:4],
-            )
+        if (labels := found.labels) and labels.coding:
+            logger.info("Label coding: %s (necrosis %d, oedema %d, enhancing %d).", labels.coding, *labels.values[1:4])
         if found.problems:
             logger.warning("Doubts about the data:\n%s", checks.listed(found.problems, most=5))
         return found

@@ -79,9 +79,8 @@ class Labels:
         order = [int(value) for value in description.get("regions_class_order", [])]
         if len(order) != len(classes):
             raise UserError("The labels are regions. Add regions_class_order to dataset.json, with a value for each.")
-        if strays := [
-            name for name, value in zip(classes, order, strict=True) if value in {*values} - {*classes[name]}
-        ]:
+        strays = [name for name, value in zip(classes, order, strict=True) if value in {*values} - {*classes[name]}]
+        if strays:
             raise UserError(f"regions_class_order paints {strays[0]} with a value outside it. Order it as `labels` is.")
         return cls([0, *sorted({*values, *order} - {0})], classes, [list(pair) for pair in enumerate(order)], ignore)
 

@@ -110,11 +110,10 @@ def _never_found(cases: Sequence[Case], classes: Sequence[str]) -> Iterator[Find
         having = [own for case in cases if (own := case["classes"].get(name)) and own["true"]]
         if having and all(own["both"] < FOUND_SHARE * own["true"] for own in having):
             taken = sum((Counter(own["taken_for"]) for own in having), Counter())
-            rival = [
-                f"; mostly taken for {other}" for other, n in taken.items() if 2 * n > sum(h["true"] for h in having)
-            ]
+            half = sum(own["true"] for own in having) / 2
+            rival = next((f"; mostly taken for {other}" for other, voxels in taken.items() if voxels > half), "")
             lost.append(name)
-            told.append(f"{name} (labelled in {counted(len(having), 'case')}{''.join(rival[:1])})")
+            told.append(f"{name} (labelled in {counted(len(having), 'case')}{rival})")
     if lost:
         remedy = (
             "Try more --epochs. `rankwise check` says whether a class is rare, or too small for the planned spacing."
@@ -192,9 +191,8 @@ def _false_parts(
 def of_curves(run: Run, epochs: int) -> list[Finding]:
     """For a run at its end. With just one validation, its training loss must tell."""
     dice = [(record["mean_dice"], record["epoch"]) for record in run.validations if record.get("mean_dice") is not None]
-    text = (
-        _rising_dice(dice) if len(dice) > 1 else _falling_loss([s["loss"] for s in run.steps if s["loss"] is not None])
-    )
+    losses = [step["loss"] for step in run.steps if step["loss"] is not None]
+    text = _rising_dice(dice) if len(dice) > 1 else _falling_loss(losses)
     remedy = f"The same command with --epochs {2 * epochs} trains on from here."
     return [Finding("still_rising", [], text, remedy)] if text else []
 

@@ -156,11 +156,9 @@ def case_table(rows: Sequence[Row]) -> Html:
 
 
 def _starts(run: Run) -> Html:
-    columns = {"time": "time", "step": "after step"} | {
-        k: k for k in ("ranks", "device", "precision", "threads", "workers")
-    }
-    rows = [[start.get(key, "") for key in columns] for start in run.starts]
-    return page.table(list(columns.values()), rows) if rows else Html()
+    setup = ("ranks", "device", "precision", "threads", "workers")
+    rows = [[start.get(key, "") for key in ("time", "step", *setup)] for start in run.starts]
+    return page.table(["time", "after step", *setup], rows) if rows else Html()
 
 
 def _settings(title: str, values: Mapping[str, Any]) -> Html:

@@ -102,9 +102,8 @@ class RandPatchd(Randomizable, Transform):
             return None
         in_plane = np.arange(3) != self.thick_axis
         is_oblong_slice = (self.size[~in_plane] == 1).any() and self.size.max() > 1.5 * self.size[in_plane].min()
-        limits = (
-            np.full(3, self.rotation_degrees) if in_plane.all() else (15.0 if is_oblong_slice else 180.0) * ~in_plane
-        )
+        in_plane_degrees = 15.0 if is_oblong_slice else 180.0
+        limits = np.full(3, self.rotation_degrees) if in_plane.all() else in_plane_degrees * ~in_plane
         angles = self.R.uniform(-1, 1, 3) * (limits if rotate else 0)
         factor = self.R.uniform(self.scale_range[0], self.scale_range[1]) if scale else 1.0
         return np.asarray(Rotation.from_euler("xyz", angles, degrees=True).as_matrix() * np.where(in_plane, factor, 1))
