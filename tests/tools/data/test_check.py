@@ -13,10 +13,12 @@ import forms
 import harness
 from harness import command
 from rankwise.bundle.options import read_options
+from rankwise.errors import UserError
 from rankwise.segmentation.data import survey
 from rankwise.segmentation.data.data import Data
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
+from rankwise_tools.data.check import check
 
 
 def spoil(root):
@@ -130,7 +132,8 @@ def test_wrong_options_and_components_show_before_training(dataset, tmp_path):
     job = command("check", dataset, "--quick", "--overlay", tmp_path / "mine.json")
     assert job.codes == [1]
     assert re.search("error: config: .*gama", job.output), job.output
-    assert "is no plan" in command("check", dataset, "--output", tmp_path / "mine.json").error
+    with pytest.raises(UserError, match="is no plan"):
+        check(str(dataset), output=str(tmp_path / "mine.json"))
 
 
 def test_only_changed_files_are_read_again(dataset, tmp_path, monkeypatch):

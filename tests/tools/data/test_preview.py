@@ -7,7 +7,9 @@ import pytest
 from PIL import Image
 
 import harness
+from rankwise.errors import UserError
 from rankwise_tools.data import phantoms
+from rankwise_tools.data.preview import preview
 from segmentation.report.test_report import Page
 
 
@@ -43,7 +45,8 @@ def test_a_left_organ_is_on_the_left_until_it_is_mirrored(sided, tmp_path):
 
 def test_a_file_of_the_users_is_not_replaced(sided, tmp_path):
     (mine := tmp_path / "notes.html").write_text("mine")
-    assert "notes.html" in harness.command("preview", "dynunet_ddp", "--dataset_dir", sided, "--output", mine).error
+    with pytest.raises(UserError, match=r"notes\.html"):
+        preview("dynunet_ddp", str(sided), output=str(mine))
     assert mine.read_text() == "mine"
 
 
