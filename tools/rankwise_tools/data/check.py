@@ -63,10 +63,8 @@ def _summary(data: Data) -> Rows:
             yield "partial labels", f"in {counted(len(undrawn), 'case')}; training and scores leave undrawn classes out"
         if labels.ignore is not None:
             yield "ignored value", str(labels.ignore)
-    yield (
-        "folds",
-        ", ".join(f"{len(fold['train'])} + {len(fold['val'])}" for fold in found.split) + " (train + validate)",
-    )
+    folds = ", ".join(f"{len(fold['train'])} + {len(fold['val'])}" for fold in found.split)
+    yield "folds", f"{folds} (train + validate)"
 
 
 def _plan(plan: Plan, network: Any) -> Rows:
@@ -86,7 +84,8 @@ def _cache(config: ConfigParser, plan: Plan, problems: list[Problem]) -> Rows:
         yield "mode", "off"
         return
     store, items = dataset.store, config.get_parsed_content("data").everything
-    size = plan.data["preprocessed_voxels"] * (2 * plan.in_channels + bool(plan.labels))  # half precision, and bytes
+    voxel_bytes = 2 * plan.in_channels + (1 if plan.labels else 0)  # half precision, and a byte for the label
+    size = plan.data["preprocessed_voxels"] * voxel_bytes
     stored = sum(store.path(fingerprint.of_item(item, dataset.recipe, store)[0]).exists() for item in items)
     needed = size * (1 - stored / len(items))
     free = shutil.disk_usage(next(filter(Path.exists, (store.cache_dir, *store.cache_dir.parents)))).free

@@ -17,6 +17,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.chain import PLANNED
 from rankwise.segmentation.plan.plan import AS_STORED, Plan
 from rankwise.segmentation.transforms import grid, resample
+from rankwise.segmentation.transforms.components import around
 from rankwise.segmentation.transforms.sample import on_grid
 from rankwise.wording import counted
 
@@ -83,7 +84,7 @@ class LoadCased(_Planned):
             cine = " If its fourth axis is time, pass --cine true (in Python, cine=True) to predict each frame."
             raise UserError(
                 f"{data['image']} has {counted(len(parts), 'channel')}, but the model takes {self.channels}. "
-                f"Give it the channels of the training data.{cine * (len(parts) > files == self.channels)}"
+                f"Give it the channels of the training data.{cine if len(parts) > files == self.channels else ''}"
             )
         orientation = parts[0].axcodes if self.orientation in AS_STORED else self.orientation
         stored, image = parts[0], parts[0].oriented(orientation)
@@ -297,8 +298,8 @@ def _survives_halving(channel: torch.Tensor) -> bool:
 
 def _positions(label: np.ndarray, members: Sequence[int], boxes: Mapping[int, Any]) -> np.ndarray:
     """Flat indices of some of a class's voxels: all of a small class, 1% of a large one."""
-    box = [slice(min(boxes[m][a].start for m in members), max(boxes[m][a].stop for m in members)) for a in range(3)]
-    part = label[tuple(box)]
+    box = around(boxes[member] for member in members)
+    part = label[box]
     found = np.flatnonzero(np.logical_or.reduce([part == member for member in members]))
     count = max(STORED_POSITIONS, len(found) // 100)
     if len(found) > count:
