@@ -12,6 +12,7 @@ import pytest
 
 import forms
 from rankwise import filenames
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES, MOST_VALUES
 from rankwise.segmentation.data import images
@@ -335,7 +336,7 @@ def test_the_box_is_the_same_in_any_memory_layout(seed):
     array = np.zeros((2, *random.choice([1, 3, 70, 90], 3)), np.float32)
     array[0] = -0.0
     array = np.flip(array.transpose(0, *(1 + random.permutation(3))), 1 + np.flatnonzero(random.integers(2, size=3)))
-    assert images.nonzero_box(array) == [[0, size] for size in array.shape[1:]]
+    assert nonzero_box(array) == [[0, size] for size in array.shape[1:]]
     places = random.integers(array.shape, size=(3, 4))
     array[tuple(places.T)] = -1
-    assert images.nonzero_box(array) == np.stack([places.min(0), places.max(0) + 1], axis=1)[1:].tolist()
+    assert nonzero_box(array) == np.stack([places.min(0), places.max(0) + 1], axis=1)[1:].tolist()

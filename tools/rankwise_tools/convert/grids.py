@@ -4,9 +4,10 @@ import numpy as np
 from nibabel.affines import apply_affine
 from scipy import ndimage
 
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError
 from rankwise.segmentation.data.headers import voxels_apart
-from rankwise.segmentation.data.images import Volume, nonzero_box
+from rankwise.segmentation.data.images import Volume
 
 FROM_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 # Where a voxel's centre lies on the border of two others, this gives it to the same one whatever the rounding.

@@ -66,6 +66,7 @@ class Objective(nn.Module):
 
     def statistics(self, output: Any, target: Any) -> Statistics:
         output = tree_map_only(Tensor, lambda part: part.float() if part.is_floating_point() else part, output)
+        target = tree_map_only(Tensor, lambda part: part.float() if part.dtype == torch.bool else part, target)
         if self.has_statistics:
             return [tuple(self.loss.statistics(output, target))]
         if self.is_sample_mean:

@@ -131,6 +131,7 @@ class Job:
         self.started = process.start_time()
         if self.max_minutes:
             self.watchdog.deadline = self.started + 60 * self.max_minutes
+            self.watchdog.check_deadline()
         self.device = startup.join(self.device_option, self.backend)
         me = world.current()
         if self.device.type == "cuda":

@@ -81,8 +81,7 @@ class Watchdog:
             if select.select([self.signals], [], [], POLL_SECONDS)[0]:
                 for number in self.signals.recv(64):
                     self._on_signal(number)
-            if time.time() > self.deadline:
-                heartbeat.request_stop("max_minutes")
+            self.check_deadline()
             orphaned = self.launcher is not None and os.getppid() != self.launcher
             if orphaned:
                 heartbeat.request_stop("the launcher died")
@@ -101,6 +100,10 @@ class Watchdog:
                 self._check_wait(*wait)
             if self._lasted("stuck", stuck and not wait, self.hang_timeout_seconds):
                 self._report_hang()
+
+    def check_deadline(self) -> None:
+        if time.time() > self.deadline:
+            heartbeat.request_stop("max_minutes")
 
     def _lasted(self, name: str, holds: bool, seconds: float) -> bool:
         if not holds:

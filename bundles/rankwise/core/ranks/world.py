@@ -375,7 +375,7 @@ def from_leader(work: Callable[[], T]) -> T:
 def share_weights(network: torch.nn.Module) -> None:
     """Give every rank rank 0's weights and statistics, unless all have them. A rank that sits training out has not."""
     if current().size > 1:
-        tensors = [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]
+        tensors = [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.dtype != torch.bool]
         sums = gather_numbers([float(sum(tensor.detach().sum(dtype=torch.float64) for tensor in tensors))])
         if (sums != sums[0]).any():
             for tensor in tensors:

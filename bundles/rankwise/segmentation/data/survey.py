@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rankwise.core.cache import fingerprint
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.core.cache.entries import Store
 from rankwise.core.ranks.spread import spread
 from rankwise.errors import UserError, memory_for
@@ -73,7 +74,7 @@ def measure(case: Case) -> Record:
     parts, not_finite = images.read_channels(case.image, case.channels)
     stored, image = parts[0], parts[0].oriented("RAS")
     channels = [part.oriented("RAS").array[0] for part in parts]
-    box = images.nonzero_box(channels)
+    box = nonzero_box(channels)
     values, label_digest, labelled, voxels, runs = None, "", None, [], []
     doubts = {"image": headers.doubt_about(stored.header, stored.shape)}
     if case.label:
@@ -87,7 +88,7 @@ def measure(case: Case) -> Record:
                 "Check that it is a label map and not an image."
             )
         (array,) = on_grid.oriented("RAS").array
-        label_box = images.nonzero_box([array])
+        label_box = nonzero_box([array])
         label_digest = _digest([array], label_box, np.int32)
         counts = volumes.count(_inside(array, label_box))
         voxels = [counts[value] for value in values]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rankwise.segmentation.data.images import nonzero_box
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.segmentation.formats.segmentation import Segmentation
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise.segmentation.data.images import nonzero_box
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.transforms.components import Boxes, Components

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from monai.metrics.utils import get_edge_surface_distance
 
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.core.engine.metrics import RECORD_FIELDS
-from rankwise.segmentation.data.images import nonzero_box
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.report import lesions as lesion_scores
 from rankwise.segmentation.report.page import number

@@ -10,6 +10,7 @@ import torch
 from monai.transforms import Transform
 from scipy import ndimage
 
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError, memory_for
 from rankwise.limits import MOST_VALUES
 from rankwise.segmentation.data import headers, images
@@ -89,7 +90,7 @@ class LoadCased(_Planned):
         orientation = parts[0].axcodes if self.orientation in AS_STORED else self.orientation
         stored, image = parts[0], parts[0].oriented(orientation)
         channels = [part.oriented(orientation).array[0] for part in parts]
-        box = images.nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
+        box = nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
         box = images.filled_box(channels, box) if self.crop == "blank" else box
         scale = headers.as_trained(image.spacing, headers.unit_mm(stored.header), self.unitless_spacing)
         geometry = {
@@ -117,7 +118,7 @@ class CropToNonzerod(Transform):
 
     @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
-        box = images.nonzero_box(data["image"])
+        box = nonzero_box(data["image"])
         cropped = {key: _copy_box(data[key], box, data[key].dtype) for key in grid.volumes(data)}
         shift = np.eye(4)
         shift[:3, 3] = [start for start, _ in box]
