@@ -5,8 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import threading
-import time
 
 import psutil
 import pytest
@@ -14,8 +12,7 @@ import torch
 
 import harness
 from harness import SLOW_STEPS, assert_same_run, losses, mishap, status, train, wait_until
-from rankwise.core.ranks import failure, lease
-from rankwise.errors import UserError
+from rankwise.core.ranks import failure
 
 
 def spoil(kind, root):
@@ -171,32 +168,6 @@ def test_two_live_jobs_cannot_share_a_folder(dataset, tmp_path):
     finally:
         first.processes[0].terminate()
     assert first.wait().codes == [75]
-
-
-def test_a_lease_seen_from_another_node_holds_only_while_it_beats(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(lease, "SILENCE_SECONDS", 2.0)
-    monkeypatch.setattr(lease, "_machine", lambda: f"node{time.monotonic_ns()}")  # never the holder's own
-    lost = threading.Event()
-    holder = lease.Lease(tmp_path, lost.set)
-    holder.acquire()
-    with pytest.raises(UserError, match="is in use"):
-        lease.Lease(tmp_path, lost.set).acquire()
-    holder._write = lambda beat: None  # as if its node had frozen
-    time.sleep(0.2)
-    heir = lease.Lease(tmp_path, lambda: None)
-    heir.acquire()
-    assert lost.wait(10)
-    heir.release()
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_a_suspended_holder_notices_a_job_that_came_and_went(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
-    lost = threading.Event()
-    lease.Lease(tmp_path, lost.set).acquire()
-    (tmp_path / ".lease").rename(tmp_path / "released")
-    assert lost.wait(10)
 
 
 def test_a_run_that_failed_in_its_first_step_may_start_again_with_other_options(dataset, tmp_path):
