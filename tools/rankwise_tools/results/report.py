@@ -10,7 +10,7 @@ from rankwise.segmentation.report import page
 from rankwise.segmentation.report.report import write_report
 from rankwise_tools.results import tables
 from rankwise_tools.results.comparison import compare
-from rankwise_tools.running.studies import MANIFEST
+from rankwise_tools.results.manifest import MANIFEST
 
 
 def report(*runs: str, output: Any = None) -> None:

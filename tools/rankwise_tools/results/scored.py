@@ -10,7 +10,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.listing import Case, composed
 from rankwise.segmentation.report import patients, table
 from rankwise.segmentation.report.run import Run
-from rankwise_tools.running import studies
+from rankwise_tools.results.manifest import MANIFEST, read_studies
 
 SHARES = ("dice", "surface_dice", "precision", "recall", "lesion_f1", "lesion_dice")
 
@@ -32,7 +32,8 @@ def read_all(given: Sequence[str]) -> list[Scored]:
         path = Path(os.path.abspath(os.path.expanduser(text)))
         if not path.exists():
             raise UserError(f"{text} does not exist. Give the output_dir of a run, or a table such as cases.csv.")
-        paths += [path / study.name for study in studies.load(path)] if (path / studies.MANIFEST).is_file() else [path]
+        names = read_studies(path, lambda study: study["name"]) if (path / MANIFEST).is_file() else [""]
+        paths += [path / name for name in names]
     return [_checked(_of_folder(path) if path.is_dir() else _of_table(path)) for path in paths]
 
 

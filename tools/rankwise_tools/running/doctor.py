@@ -2,23 +2,11 @@
 
 import os
 import sys
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from rankwise.errors import UserError
 from rankwise_tools.arguments import as_flags, count, number
 from rankwise_tools.running.launch import run_ranks
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    precision: str
-    compile: bool | str
-    backend: str
-    cache_dir: str | None
-    num_workers: int | str
-    timeout: float
 
 
 def _option(name: str, text: Any) -> Any:
@@ -67,13 +55,13 @@ def doctor(
     if isinstance(cache_dir, bool):
         raise UserError("--cache_dir needs a folder.")
     given = {"device": device, "precision": precision, "compile": compile, "num_workers": num_workers}
-    options = {name: _option(name, text) for name, text in given.items()}
-    settings = Settings(backend=backend, cache_dir=cache_dir, timeout=number("timeout", timeout, 1), **options)
+    settings = {name: _option(name, text) for name, text in given.items()}
+    settings |= {"backend": backend, "cache_dir": cache_dir, "timeout": number("timeout", timeout, 1)}
     if nproc is not None and (ranks := count("nproc", nproc)) > 1:
         if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise UserError("A launcher has already started several ranks. Leave --nproc out.")
-        flags = as_flags({name: value for name, value in asdict(settings).items() if value is not None})
+        flags = as_flags({name: value for name, value in settings.items() if value is not None})
         sys.exit(run_ranks([sys.executable, "-m", "rankwise_tools", "doctor", *flags], ranks))
-    from rankwise_tools.running.examination import Examination
+    from rankwise_tools.running.examination import Examination, Settings
 
-    Examination(settings).run()
+    Examination(Settings(**settings)).run()

@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import psutil
 import torch
@@ -19,15 +20,23 @@ from rankwise.core.ranks import failure, heartbeat, logs, resources, startup, wa
 from rankwise.wording import counted
 from rankwise_tools.running import facts, trials
 
-if TYPE_CHECKING:
-    from rankwise_tools.running.doctor import Settings
-
 OK, SKIPPED, WARNING, FAILED = "ok", "skipped", "warning", "FAILED"
 Outcome = tuple[str, str]
 # A stuck rank must run out of time before those that wait for it, since only it knows where it is stuck.
 MARGIN_SECONDS = 5.0
 COMPILE_TIMEOUTS = 3
 CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    precision: str
+    compile: bool | str
+    backend: str
+    cache_dir: str | None
+    num_workers: int | str
+    timeout: float
 
 
 def _say(text: str) -> None:
@@ -57,7 +66,7 @@ def _describe(error: BaseException) -> str:
 class Examination:
     """A check that a rank makes alone may fail, and the rest go on. One that needs all ranks ends the command."""
 
-    def __init__(self, settings: "Settings") -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.cache_dir)
         self.watchdog = watchdog.Watchdog(settings.timeout, self._abort, self._interrupt)

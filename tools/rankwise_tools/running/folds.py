@@ -203,7 +203,7 @@ def _exit_unless_finished(jobs: dict[str, Job]) -> None:
 
 
 def _collect(root: Path, planned: list[Study]) -> None:
-    from rankwise_tools.results.collect import collect  # it imports MONAI, which a task of a job array can do without
+    from rankwise_tools.running.collect import collect  # it imports MONAI, which a task of a job array can do without
 
     collect(root, planned)
 

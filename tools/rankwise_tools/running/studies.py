@@ -14,10 +14,9 @@ from rankwise.files import sha256
 from rankwise.reading import read_json
 from rankwise.text import as_list
 from rankwise_tools import catalogue
+from rankwise_tools.results.manifest import FORMAT_VERSION, MANIFEST, read_studies
 from rankwise_tools.running.launch import bundle_command
 
-MANIFEST = "folds.json"
-FORMAT_VERSION = 1
 # A fold's best weights were chosen on the very cases that it would be scored on.
 WEIGHTS = "models/model_final.pt"
 SCORES = "out_of_fold"
@@ -135,10 +134,4 @@ def save(root: Path, studies: list[Study]) -> None:
 
 
 def load(root: Path) -> list[Study]:
-    if not (root / MANIFEST).is_file():
-        raise UserError(f"{root} has no {MANIFEST}. Give the output_dir of an earlier `rankwise folds`.")
-    content = read_json(root / MANIFEST)
-    with suppress(KeyError, TypeError):
-        if content["format_version"] == FORMAT_VERSION:
-            return [Study(**study) for study in content["studies"]]
-    raise UserError(f"{root / MANIFEST} is damaged, or from another rankwise. Run the first command again.")
+    return read_studies(root, lambda study: Study(**study))
