@@ -11,6 +11,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.segmentation.report import intervals, table
 from rankwise_tools.results.compare import compare
+from rankwise_tools.results.paired import p_value
 
 RECORDED = json.loads(record_scores.RECORDED.read_text())["paired"]
 
@@ -21,10 +22,23 @@ def test_intervals_and_tests_are_those_of_other_implementations():
         found, (low, high) = intervals.estimate((second - first)[:, None], who), recorded["interval"]
         assert (found.mean, found.patients) == (pytest.approx(np.mean(second - first)), int(patients))
         assert [found.low, found.high] == pytest.approx([low, high], abs=(high - low) / int(patients) + 1e-4)
-        p = intervals.p_value((second - first)[:, None], who)
+        p = p_value((second - first)[:, None], who)
         assert p == pytest.approx(recorded["p"], abs=1e-12 if int(patients) < 16 else 0.004)
     corrected = intervals.holm([None, *(own["p"] for own in RECORDED.values())])
     assert corrected == pytest.approx([None, *(own["holm"] for own in RECORDED.values())])
+
+
+@pytest.mark.parametrize(
+    ("differences", "p"),
+    [([0.1, 0.2, -0.3], 1), ([0, 0, 0], 1), ([0.1, 0.2, -0.3, 0.5], 10 / 16), ([0.1] * 16, 2**-15)],
+)
+def test_p_is_exact_for_few_patients_and_rounding_breaks_no_tie(differences, p):
+    assert p_value(np.array(differences, float)[:, None], range(len(differences))) == p
+
+
+def test_p_is_seeded_for_many_patients():
+    differences = np.random.RandomState(0).randn(17, 1)
+    assert p_value(differences, range(17)) == p_value(differences, range(17))
 
 
 def test_intervals_cover_and_tests_keep_their_level_when_a_patients_cases_are_alike():
@@ -34,7 +48,7 @@ def test_intervals_cover_and_tests_keep_their_level_when_a_patients_cases_are_al
         values[random.rand(40, 2) < 0.3] = np.nan
         found = intervals.estimate(values, who, resamples=1000)
         covered.append(found.low < 0 < found.high)
-        rejected.append(intervals.p_value(values, who) <= 0.05)
+        rejected.append(p_value(values, who) <= 0.05)
     assert np.mean(covered) > 0.92 and 0.02 < np.mean(rejected) < 0.08
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from rankwise.errors import UserError
 from rankwise.segmentation.report import intervals
@@ -12,6 +13,7 @@ from rankwise.segmentation.report.table import Row
 from rankwise.wording import counted, plain_name
 
 Methods = Mapping[str, Sequence[Row]]
+SIGN_FLIPS = 2**16
 
 
 @dataclass
@@ -55,6 +57,26 @@ def shared(methods: Methods, column: str, plural: str) -> tuple[list[str], list[
     ]
 
 
+def p_value(differences: np.ndarray, patients: Sequence[str]) -> float | None:
+    """Two-sided, from swapping the two sides in all of a patient's cases at once. Exact for up to 16 patients."""
+    sums, counts = intervals.by_patient(differences, patients)
+    if len(sums) < 2:
+        return None
+    parts = (sums / counts.sum(axis=0)).mean(axis=1)
+    # All sums from here up count as equal, so that rounding cannot break a tie. SciPy's own margin vanishes near 0.
+    least = abs(parts.sum()) - 1e-9 * np.abs(parts).sum()
+    test = stats.permutation_test(
+        [parts],
+        lambda flipped, axis: np.minimum(np.abs(flipped.sum(axis)), least),
+        permutation_type="samples",
+        alternative="greater",
+        n_resamples=SIGN_FLIPS,
+        batch=intervals.VALUES_AT_ONCE // len(parts),
+        random_state=0,
+    )
+    return float(test.pvalue)
+
+
 def compare_all(
     methods: Methods, scores: Sequence[str], classes: Sequence[str], patients: Mapping[str, str]
 ) -> list[Line]:
@@ -70,7 +92,7 @@ def compare_all(
                 lines.append(line := Line(score, class_name, name, intervals.estimate(array[:, columns], who)))
                 if array is not arrays[0]:
                     differences: np.ndarray = (array - arrays[0])[:, columns]
-                    line.difference, line.p = intervals.estimate(differences, who), intervals.p_value(differences, who)
+                    line.difference, line.p = intervals.estimate(differences, who), p_value(differences, who)
     for line, corrected in zip(lines, intervals.holm([line.p for line in lines]), strict=True):
         line.p_holm = corrected
     return lines

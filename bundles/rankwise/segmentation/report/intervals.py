@@ -15,7 +15,6 @@ from rankwise.segmentation.report.table import Row
 
 LEVEL = 0.95
 RESAMPLES = 10_000
-SIGN_FLIPS = 2**16
 # With fewer patients, an interval holds the true mean clearly less often than it claims.
 FEW_PATIENTS = 10
 TOO_FEW = f"An interval from under {FEW_PATIENTS} patients is too narrow, so trust those less."
@@ -44,7 +43,7 @@ def as_array(rows: Sequence[Row], score: str, cases: Sequence[str], classes: Seq
     return values.reshape(len(cases), len(classes))
 
 
-def _by_patient(values: np.ndarray, patients: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def by_patient(values: np.ndarray, patients: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Sums and counts, without the patients and the classes that have no score."""
     known = ~np.isnan(values)
     names, index = np.unique(patients, return_inverse=True)
@@ -77,7 +76,7 @@ def _resampled(parts: Sequence[tuple[np.ndarray, np.ndarray]], resamples: int) -
 
 def estimates(arrays: Sequence[np.ndarray], patients: Sequence[str], resamples: int = RESAMPLES) -> list[Estimate]:
     """A percentile bootstrap of each, with its percentiles moved outwards by as much as Student's t would widen it."""
-    parts = [_by_patient(values, patients) for values in arrays]
+    parts = [by_patient(values, patients) for values in arrays]
     found = []
     for values, (sums, counts) in zip(arrays, parts, strict=True):
         mean = float((sums.sum(axis=0) / counts.sum(axis=0)).mean()) if len(sums) else None
@@ -92,23 +91,6 @@ def estimates(arrays: Sequence[np.ndarray], patients: Sequence[str], resamples: 
 
 def estimate(values: np.ndarray, patients: Sequence[str], resamples: int = RESAMPLES) -> Estimate:
     return estimates([values], patients, resamples)[0]
-
-
-def p_value(differences: np.ndarray, patients: Sequence[str]) -> float | None:
-    """Two-sided, from swapping the two sides in all of a patient's cases at once. Exact for up to 16 patients."""
-    sums, counts = _by_patient(differences, patients)
-    if len(sums) < 2:
-        return None
-    parts = (sums / counts.sum(axis=0)).mean(axis=1)
-    least = abs(parts.sum()) - 1e-9 * np.abs(parts).sum()  # so that rounding cannot break a tie
-    if 2 ** len(parts) <= SIGN_FLIPS:
-        flips = np.arange(2 ** len(parts))[:, None] >> np.arange(len(parts)) & 1
-        return float(np.mean(np.abs(parts.sum() - 2 * (flips @ parts)) >= least))
-    random, as_large = np.random.RandomState(0), 1  # the one that was observed
-    for batch in _batches(SIGN_FLIPS, len(parts)):
-        drawn = random.randint(2, size=(batch, len(parts)), dtype=bool)
-        as_large += int(np.sum(np.abs(parts.sum() - 2 * (drawn @ parts)) >= least))
-    return as_large / (SIGN_FLIPS + 1)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
