@@ -76,7 +76,7 @@ def _scores(chosen: Any, sources: list[scored.Scored]) -> list[str]:
         if score not in table.SCORES:
             raise UserError(f"There is no score {score!r}. Set --scores to some of {', '.join(table.SCORES)}, or all.")
         if lacking := [one.origin for one, own in zip(sources, measured, strict=True) if score not in own]:
-            remedy = "Evaluate its model" + " with --lesions" * (score in table.LESION_COLUMNS)
+            remedy = "Evaluate its model with --lesions" if score in table.LESION_COLUMNS else "Evaluate its model"
             raise UserError(f"There is no {score} in {lacking[0]}. {remedy}, or set --scores to some of {common}.")
     return scores
 

@@ -33,9 +33,10 @@ def _p(value: float | None) -> str:
 
 def _table(lines: Sequence[Line]) -> tuple[list[str], list[list[str]]]:
     """Of one score. The first two columns are names."""
-    (title, form), is_paired = table.SHOWN[lines[0].score], any(line.difference for line in lines)
+    title, form = table.SHOWN[lines[0].score]
     head = ["class", "method", "cases", "patients", f"{title} (95% interval)"]
-    head += ["difference (95% interval)", "p", "p, Holm"] * is_paired
+    if any(line.difference for line in lines):
+        head += ["difference (95% interval)", "p", "p, Holm"]
     rows = []
     for line in lines:
         row = [line.class_name or ALL_CLASSES, line.method, str(line.own.cases), str(line.own.patients)]
@@ -72,9 +73,11 @@ def as_latex(lines: Sequence[Line], caption: str) -> str:
         text.append(" & ".join(map(_escaped, head)) + r" \\")
         for line, (name, method, *numbers) in zip(own, rows, strict=True):
             is_first = line.difference is None
-            cells = [_escaped(name) * is_first, _escaped(method)]
+            cells = [_escaped(name) if is_first else "", _escaped(method)]
             cells += [cell.replace("-", "$-$").replace("<", "$<$") for cell in numbers]
-            text += [*[r"\midrule"] * is_first, " & ".join(cells) + r" \\"]
+            if is_first:
+                text.append(r"\midrule")
+            text.append(" & ".join(cells) + r" \\")
         text += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *text])
 

@@ -74,7 +74,7 @@ class Examination:
         self.name = "facts"  # of the check under way
         self.unshown_facts = ""
         self.failures: list[str] = []
-        self.warnings = 0
+        self.has_warned = False
         self.ending = threading.Lock()
 
     def run(self) -> NoReturn:
@@ -211,12 +211,13 @@ class Examination:
                 ranks.setdefault(text, []).append(str(rank))
         for text, numbers in ranks.items():
             if worst in (WARNING, FAILED) and len(numbers) < len(outcomes):
-                text = f"Rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}"
+                text = f"{'Ranks' if len(numbers) > 1 else 'Rank'} {', '.join(numbers)}: {text}"
             if worst == FAILED:
                 self.failures.append(f"{self.name}: {text}")
             if world.current().is_leader:
                 _say(_line(worst, self.name, text))
-        self.warnings += worst == WARNING
+        if worst == WARNING:
+            self.has_warned = True
 
     def _conclude(self) -> NoReturn:
         self.watchdog.close(restore_signals=False)
@@ -228,7 +229,7 @@ class Examination:
                 failure.die(message, first=True)
             os._exit(1)
         if world.current().is_leader:
-            _say(f"\nA run should work here{', but see the warnings' if self.warnings else ''}.")
+            _say(f"\nA run should work here{', but see the warnings' if self.has_warned else ''}.")
         os._exit(0)  # an orderly exit would wait for a stuck compiler
 
     def _abort(self, message: str, first: bool) -> NoReturn:

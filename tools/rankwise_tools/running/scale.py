@@ -132,14 +132,13 @@ def advice(results: Sequence[Result], runs: int, tried: Sequence[Result] = ()) -
     if max(result.ranks for result in results) > alone.global_batch_size:
         lines.append(f"Without an option, ranks beyond the global batch of {alone.global_batch_size} sat out.")
     for way in sorted(tried, key=lambda result: result.time_for(1)):
-        unshown = way.options.get("batch_scale", 1) > LARGEST_SHOWN
         lines.append(
             f"With `--nproc {way.ranks} {as_flags(way.options)}`, one run is "
             f"{alone.time_for(1) / way.time_for(1):.2f} times as fast as that one, and {runs} in a row are "
             f"{many.time_for(runs) / way.time_for(runs):.2f} times as fast as those."
-            + f" batch_scale is shown to keep the Dice only up to {LARGEST_SHOWN}."
-            * unshown
         )
+        if way.options.get("batch_scale", 1) > LARGEST_SHOWN:
+            lines[-1] += f" batch_scale is shown to keep the Dice only up to {LARGEST_SHOWN}."
     return lines
 
 
@@ -181,10 +180,8 @@ def scale(
 
     def measure(result: Result) -> Run:
         places, flags = slots_for(result, machine, devices), as_flags(result.options)
-        print(
-            f"Measuring {' beside '.join(f'a job on {slot}' for slot in places)}{flags and ' with '}{flags}.",
-            flush=True,
-        )
+        jobs = " beside ".join(f"a job on {slot}" for slot in places)
+        print(f"Measuring {jobs} with {flags}." if flags else f"Measuring {jobs}.", flush=True)
         configs = catalogue.config_files(bundle, "train", quick, overlay, result.ranks)
         return _measure(result, places, configs, overrides, steps)
 

@@ -40,7 +40,7 @@ class Slot:
 
     def __str__(self) -> str:
         gpus = f"GPU {','.join(self.gpus)}, " if self.gpus else ""
-        return f"{gpus}cores {_ranges(self.cores)}, {self.ranks} rank{'s' * (self.ranks > 1)}"
+        return f"{gpus}cores {_ranges(self.cores)}, {counted(self.ranks, 'rank')}"
 
 
 def _ranges(numbers: Sequence[int]) -> str:
