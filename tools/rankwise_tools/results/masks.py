@@ -27,12 +27,8 @@ class Pair:
     recode: Callable[[np.ndarray], np.ndarray] | None = None  # from the prediction's values to the label's
     undrawn: Sequence[str] = ()  # classes
 
-    def read(self, labels: Labels) -> tuple[np.ndarray, np.ndarray, list[float]]:
-        """The prediction's values, the label's indices on the same grid, and that grid's spacing."""
-        prediction, truth = self.read_volumes(labels)
-        return prediction.array[0], truth.array[0], prediction.spacing
-
-    def read_volumes(self, labels: Labels) -> tuple[images.Volume, images.Volume]:
+    def read(self, labels: Labels) -> tuple[images.Volume, images.Volume]:
+        """The prediction's values, and the label's indices on the same grid."""
         predicted = images.read_label(self.prediction)
         array = self.recode(predicted.array) if self.recode else predicted.array
         if message := labels.unknown(images.label_values(array), self.prediction):
@@ -68,7 +64,7 @@ def score_pairs(
     """The table of an evaluation, after `change` to each prediction."""
 
     def work(pair: Pair) -> list[scores.Row]:
-        prediction, truth = pair.read_volumes(labels)
+        prediction, truth = pair.read(labels)
         predicted = labels.to_indices(change(prediction.array[0]))
         how = truth.spacing, tolerance_mm, voxel_ml(truth.affine), lesions
         return scores.leave_out(scores.score_case(pair.name, predicted, truth.array[0], labels, *how), pair.undrawn)

@@ -34,7 +34,7 @@ def _try(pairs: Sequence[Pair], labels: Labels, chosen: Sequence[str], candidate
     """The summary with `chosen` alone, and with each of `candidates` after it."""
 
     def work(pair: Pair) -> list[list[scores.Row]]:
-        prediction, truth, _ = pair.read(labels)
+        prediction, truth = (volume.array[0] for volume in pair.read(labels))
         prediction = keeping_largest(labels, chosen)(prediction)
         variants = (keeping_largest(labels, step)(prediction) for step in ([], *([name] for name in candidates)))
         tables = (scores.score_case(pair.name, labels.to_indices(variant), truth, labels) for variant in variants)

@@ -11,7 +11,7 @@ from rankwise.segmentation.report import charts, table
 from rankwise.segmentation.report.intervals import Estimate
 from rankwise.segmentation.report.slices import colour
 from rankwise.segmentation.report.table import ALL_CLASSES
-from rankwise_tools.results import tables
+from rankwise_tools import terminal
 from rankwise_tools.results.paired import Line
 
 CSV_COLUMNS = (
@@ -47,7 +47,13 @@ def _table(lines: Sequence[Line]) -> tuple[list[str], list[list[str]]]:
 
 
 def as_text(lines: Sequence[Line]) -> str:
-    return "\n\n".join(tables.as_text(*_table(own), names=2) for own in _by_score(lines).values())
+    width = max(len("method"), *(len(line.method) for line in lines))
+    texts = []
+    for head, rows in map(_table, _by_score(lines).values()):
+        for row in (head, *rows):
+            row[1] = row[1].ljust(width)
+        texts.append(terminal.as_text(head, rows))
+    return "\n\n".join(texts)
 
 
 def as_csv(lines: Sequence[Line]) -> str:

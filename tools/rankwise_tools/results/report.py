@@ -8,9 +8,9 @@ from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.segmentation.report import page
 from rankwise.segmentation.report.report import write_report
-from rankwise_tools.results import tables
 from rankwise_tools.results.comparison import compare
 from rankwise_tools.results.manifest import MANIFEST
+from rankwise_tools.terminal import as_text
 
 
 def report(*runs: str, output: Any = None) -> None:
@@ -31,7 +31,7 @@ def report(*runs: str, output: Any = None) -> None:
         if len(given) == 1 and folders == given:
             write_report(given[0], path)
         else:
-            print(tables.as_text(*compare(folders, path, given[0] if len(given) == 1 else None)))
+            print(as_text(*compare(folders, path, given[0] if len(given) == 1 else None)))
     except OSError as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Pass --output with another file.") from error
     print(f"Wrote {path}.")

@@ -21,6 +21,7 @@ from rankwise.wording import counted
 from rankwise_tools.arguments import lesion_rule, number
 from rankwise_tools.results import tables
 from rankwise_tools.results.masks import Pair, for_each, score_pairs
+from rankwise_tools.terminal import as_text
 
 
 def score(
@@ -70,7 +71,7 @@ def score(
     else:
         print(scores.table_text(rows), end="", flush=True)
     stream = sys.stdout if output else sys.stderr
-    print(tables.as_text(*tables.class_table(rows)), file=stream)
+    print(as_text(*tables.class_table(rows)), file=stream)
     print(f"Result: {scores.describe(scores.summarise(rows))}.", file=stream)
     if left := sorted({*true.values()} - {pair.label for pair in pairs}):
         unmatched = counted(len(left), "label has no prediction and is", "labels have no prediction and are")

@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""The mean and deviation of scores, by class."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,14 +6,6 @@ from typing import Any
 
 from rankwise.segmentation.report.page import number
 from rankwise.segmentation.report.table import SHOWN, Row, quality_scores, scores_in
-
-
-def as_text(head: Sequence[Any], rows: Sequence[Sequence[Any]], names: int = 1) -> str:
-    """The first `names` columns are aligned left."""
-    lines = [["".join(c if c.isprintable() else "?" for c in str(cell)) for cell in row] for row in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligned = ([*map(str.ljust, line[:names], widths), *map(str.rjust, line[names:], widths[names:])] for line in lines)
-    return "\n".join("  ".join(line).rstrip() for line in aligned)
 
 
 def mean_and_deviation(values: Sequence[float | None]) -> dict[str, float | None]:

@@ -17,6 +17,7 @@ from rankwise_tools.results import postprocessing, tables
 from rankwise_tools.results.comparison import compare, on_shared_cases
 from rankwise_tools.results.masks import Pair, score_pairs
 from rankwise_tools.running.studies import SCORES, Study
+from rankwise_tools.terminal import as_text
 
 
 def collect(root: Path, studies: list[Study]) -> None:
@@ -32,7 +33,7 @@ def collect(root: Path, studies: list[Study]) -> None:
     runs = [root / study.job_name(fold) for study, folds in done for fold in folds]
     head, rows = compare(runs, root / "report.html", root)
     if not summaries:
-        print(tables.as_text(head, rows))
+        print(as_text(head, rows))
     elif "" not in summaries:
         _rank(root, summaries)
     print(f"\nThe report is {root / 'report.html'}.")
@@ -46,7 +47,7 @@ def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
     else:
         ranked = sorted(summaries.items(), key=lambda item: 0 if note else -(item[1]["mean_dice"] or 0))
         rows = [[name, s["cases"], tables.plus_minus(s["mean_dice_over_folds"])] for name, s in ranked]
-    print("\n" + tables.as_text(["experiment", "cases", "mean Dice" if shared else "mean Dice over folds"], rows))
+    print("\n" + as_text(["experiment", "cases", "mean Dice" if shared else "mean Dice over folds"], rows))
     if note:
         print(note)
 
@@ -75,7 +76,7 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     summary: dict[str, Any] = scores.summarise(rows) | {"classes": tables.by_class(rows), "folds": means}
     summary["mean_dice_over_folds"] = tables.mean_and_deviation(list(means.values()))
     print(f"\n{study.name or 'Out of fold'}, with each fold's last weights: {scores.describe(summary)}.")
-    print(tables.as_text(*tables.class_table(rows)))
+    print(as_text(*tables.class_table(rows)))
     print(f"Mean Dice over {len(folds)} of {counted(len(study.held_out), 'fold')}: ", end="")
     print(f"{tables.plus_minus(summary['mean_dice_over_folds'])}. Each case is in {folder / 'cases.csv'}.", flush=True)
     summary |= _postprocess(root, study, pairs, labels)

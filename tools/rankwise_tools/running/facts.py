@@ -16,15 +16,12 @@ import torch
 import rankwise
 from rankwise.core.ranks import resources, world
 from rankwise.errors import UserError
+from rankwise.files import size_text
 
 SETTINGS = (
     *("CUDA_", "NCCL_", "TORCH_NCCL_", "GLOO_", "PYTORCH_", "MASTER_", "OMP_NUM_THREADS", "SLURM_JOB_ID"),
     *("SLURM_CPUS_PER_TASK", "SLURM_MEM_PER_", "SLURM_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
 )
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def _disk(folder: Path) -> str:
@@ -35,7 +32,7 @@ def _disk(folder: Path) -> str:
         return f"cannot be read: {error.strerror}"
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kind = next((mounts[path] for path in (existing, *existing.parents) if path in mounts), "an unknown file system")
-    return f"{_size(usage.free)} free of {_size(usage.total)}, on {kind}"
+    return f"{size_text(usage.free)} free of {size_text(usage.total)}, on {kind}"
 
 
 def _driver() -> str:
@@ -63,12 +60,12 @@ def _device(option: str) -> str:
         card = torch.cuda.get_device_properties(device)
     except (UserError, RuntimeError, AssertionError) as error:  # the check of the devices gives the remedy
         return f"{option} is unusable: {str(error).strip().splitlines()[0]}"
-    seen = f"{torch.cuda.device_count()} visible"
-    return f"{device} ({seen}): {card.name}, sm_{card.major}{card.minor}, {_size(card.total_memory)}, GPU-{card.uuid}"
+    seen, memory = f"{torch.cuda.device_count()} visible", size_text(card.total_memory)
+    return f"{device} ({seen}): {card.name}, sm_{card.major}{card.minor}, {memory}, GPU-{card.uuid}"
 
 
 def describe_rank(device: str, cache_dir: Path) -> str:
-    me, quota = world.current(), resources.cpu_quota()
+    me, quota, memory = world.current(), resources.cpu_quota(), psutil.virtual_memory().total
     packages = ", ".join(f"{package.__name__} {package.__version__}" for package in (monai, ignite, numpy))
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(SETTINGS)]
     rows = {
@@ -78,7 +75,7 @@ def describe_rank(device: str, cache_dir: Path) -> str:
         "torch": _torch_build(),
         "software": f"rankwise {rankwise.__version__}, Python {platform.python_version()}, {packages}",
         "cores": f"{len(resources.affinity())} of {os.cpu_count()}" + (f", quota {quota:g}" if quota < 1e9 else ""),
-        "memory": f"{_size(resources.available_memory_bytes())} available of {_size(psutil.virtual_memory().total)}",
+        "memory": f"{size_text(resources.available_memory_bytes())} available of {size_text(memory)}",
         "/dev/shm": _disk(Path("/dev/shm")),
         "cache": f"{cache_dir}: {_disk(cache_dir)}",
         "settings": " ".join(settings) or "none",

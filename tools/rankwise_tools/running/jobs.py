@@ -20,7 +20,6 @@ PROGRESS_SECONDS = 60.0
 def start(command: Sequence[str], slot: Slot, log: Path) -> subprocess.Popen:
     """Run `command` as each of the slot's ranks. Closing the result's `stdin` stops it."""
     tether = [sys.executable, "-m", "rankwise_tools.running.tether", str(slot.ranks), ",".join(map(str, slot.cores))]
-    log.parent.mkdir(parents=True, exist_ok=True)
     with open(log, "ab") as file:
         return subprocess.Popen(
             [*tether, *command], stdin=subprocess.PIPE, stdout=file, stderr=file, env=os.environ | slot.environment()

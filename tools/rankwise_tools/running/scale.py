@@ -18,10 +18,10 @@ from rankwise.segmentation.training.batch_scale import LARGEST_SHOWN
 from rankwise.wording import counted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import count
-from rankwise_tools.results import tables
 from rankwise_tools.running.jobs import finish, last_words, start
 from rankwise_tools.running.launch import bundle_command
 from rankwise_tools.running.slots import Machine, Slot, divide, this_machine
+from rankwise_tools.terminal import as_text
 
 # Each rank of a CPU job holds a whole network, so many would fill the memory.
 MOST_CPU_RANKS = 4
@@ -117,7 +117,7 @@ def table(results: Sequence[Result]) -> str:
             [result.jobs, result.ranks, result.devices, *figures, efficiency, result.bound, as_flags(result.options)]
         )
     head = ["jobs", "ranks each", "devices each", "step, s", "samples/s in all", "speed-up", "efficiency", "bound"]
-    return tables.as_text([*head, "with"], rows)
+    return as_text([*head, "with"], rows)
 
 
 def advice(results: Sequence[Result], runs: int, tried: Sequence[Result] = ()) -> list[str]:

@@ -49,9 +49,7 @@ class Study:
 
     def find_folds(self, check_data: bool) -> list[int]:
         """Fill `held_out`, and return the folds that can be run. Without `check_data`, no image is opened."""
-        from rankwise_tools.data.rehearsal import (
-            rehearse,  # it imports MONAI, which a task of a job array can do without
-        )
+        from rankwise_tools.data.rehearsal import rehearse  # imports MONAI, which a job array's task can do without
 
         folder = self.overrides.get("dataset_dir")
         with rehearse(folder and str(folder), self.bundle, self.quick, self.overlay, self.overrides) as config:

@@ -18,7 +18,7 @@ class ChannelsLastInstanceNorm3d(nn.InstanceNorm3d):
         return usual and not self.track_running_stats
 
     def forward(self, input: Tensor, pool: Any = None) -> Tensor:
-        """`pool` is for an input that is a slab of a patch; see `train/split/norm.py`."""
+        """`pool` is for an input that is a slab of a patch; see `extras/split/norm.py`."""
         if not self.is_faster_for(input):
             return super().forward(input)
         return instance_norm(input, self.weight, self.bias, self.eps, pool)
