@@ -198,12 +198,17 @@ def test_a_users_layer_inside_a_known_network_gets_contiguous_input():
     assert_agree(fast(x), plain(x), 2e-5)
 
 
-def test_autocast():
-    plain, fast = pair(dynunet)
+@pytest.mark.parametrize(("activation", "tolerance"), [("gelu", 0.04), ("leakyrelu", 0.2)])
+def test_autocast(activation, tolerance):
+    """The reference is fp32, since stock bf16 gradients are sometimes garbage. A kink magnifies bf16's rounding."""
+    plain, fast = pair(lambda: dynunet(act_name=activation))
     x = torch.randn(1, 2, 8, 8, 8)
+    expected = step(plain, x)
     with torch.autocast("cpu"):
         assert fast(x).dtype == torch.bfloat16
-        assert_agree(step(fast, x)[::2], step(plain, x)[::2], 0.2)
+        actual = step(fast, x)
+    assert_agree(actual[:1], expected[:1], 0.02)
+    assert_agree(actual[2:], expected[2:], tolerance)
 
 
 @pytest.mark.parametrize(("shape", "stride"), [((2, 2, 4), 1), ((2, 4, 4), 1), ((5, 2, 1), 2), ((7, 1, 2), 2)])

@@ -56,13 +56,13 @@ SETTINGS = {
 def compare(
     make, patch, shares, batch_dice=False, regions=False, micro=3, precision=None, tolerance=1e-5, annotated=None
 ):
-    """With no `precision` the network is in fp64, where only the loss rounds."""
+    """With no `precision` the network is in fp64, where only the loss rounds. The reference is never in bf16."""
     me, kind = world.current(), torch.float32 if precision else torch.float64
     torch.manual_seed(0)
     network = make().to(kind)
     for parameter in network.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    use_cpu_kernels(network, CPU, enabled=precision == "fp32")
+    use_cpu_kernels(network, CPU, enabled=precision is not None)
     label = (3, 3, *patch) if regions else (3, 1, *patch)
     labels = torch.randint(3, label, dtype=torch.uint8)
     labels[labels == 2] = 255 if regions else 2
@@ -72,10 +72,10 @@ def compare(
         samples = [{**one, "label": one["label"] % 2, "annotated": torch.tensor(annotated)} for one in samples]
     loss = GlobalBatchLoss(DiceCELoss(sigmoid=regions, batch=batch_dice, ignore=regions), batch_dice)
 
-    def step(kind, slots, group, **team):
+    def step(kind, precision, slots, group, **team):
         own = copy.deepcopy(network)
         gradient = kind(own, Objective(loss, network=own), SimpleInferer(), CPU, slots, 3, micro, **team)
-        gradient.set_up(Tuning(precision or "fp32"), torch.amp.GradScaler("cpu", enabled=False), group, {})
+        gradient.set_up(Tuning(precision), torch.amp.GradScaler("cpu", enabled=False), group, {})
         gradient.keeps_logits = True
         value = gradient([samples[slot] for slot in slots], 0)
         world.sum_over(group, value)
@@ -84,8 +84,8 @@ def compare(
 
     team = Team(me.rank % shares, shares, world.own_team(me.size, shares), CPU)
     slots = range(me.rank // shares, 3, me.size // shares)
-    value, gradients, logits = step(SplitGradient, slots, world.first_ranks(me.size), team=team)
-    plain_value, plain_gradients, plain_logits = step(Gradient, range(3), None)
+    value, gradients, logits = step(SplitGradient, precision or "fp32", slots, world.first_ranks(me.size), team=team)
+    plain_value, plain_gradients, plain_logits = step(Gradient, "fp32", range(3), None)
     largest = max(part.abs().max() for part in plain_gradients.values())
     torch.testing.assert_close(value, plain_value, atol=tolerance / 10, rtol=0)
     torch.testing.assert_close(gradients, plain_gradients, atol=float(tolerance * largest), rtol=0)

@@ -47,7 +47,8 @@ def test_directions_without_a_gradient_get_no_step():
     assert values[0] > 0.65 and values[1] < 0.01
 
 
-def test_steps_equal_those_of_torchs_muon_and_adamw():
+def test_steps_equal_those_of_torchs_muon_and_adamw(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # so that torch's Muon iterates in fp32
     net = network()
     start = [weight.detach().clone() for weight in net.parameters()]
     twins = [nn.Parameter(weight.flatten(1).clone() if n == 2 else weight.clone()) for n, weight in enumerate(start)]
@@ -64,7 +65,7 @@ def test_steps_equal_those_of_torchs_muon_and_adamw():
             optimizer.step()
     for n, (weight, twin) in enumerate(zip(net.parameters(), twins, strict=True)):
         error = (weight - twin.reshape_as(weight)).norm() / (weight - start[n]).norm()
-        assert error < (0.03 if n == 2 else 1e-6) and weight.grad is not None  # torch iterates in bf16
+        assert error < (1e-4 if n == 2 else 1e-6) and weight.grad is not None
 
 
 def test_it_continues_exactly_from_its_state():
