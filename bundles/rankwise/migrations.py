@@ -32,6 +32,10 @@ def checkpoint(saved: dict[str, Any], models_dir: Path) -> dict[str, Any]:
     return {**saved, "settings": settings, "engine": engine, "objects": objects}
 
 
+def epochs_of(saved: dict[str, Any]) -> int:
+    return int(saved["engine"]["max_epochs"] if saved["format_version"] > 2 else saved["epochs"])
+
+
 def comparable(saved: dict[str, Any], now: dict[str, Any], plan: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's settings and today's. Format 1 held the config's ids as they stood, and only some of them."""
     before = saved["settings"]

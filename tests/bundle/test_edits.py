@@ -14,7 +14,7 @@ import harness
 from harness import assert_same_run, losses, mishap, records, status, train
 from rankwise import DiceCELoss, GlobalBatchLoss
 from rankwise.bundle.settings import differences
-from rankwise.core.engine.objective import Objective
+from rankwise.segmentation.training.supervision import DeepSupervision
 
 FROM_ENGINE = "$monai.handlers.from_engine(['pred', 'label'])"
 RECIPE = json.loads((harness.ROOT / "bundles/dynunet_ddp/configs/train.json").read_text())
@@ -181,7 +181,7 @@ def test_a_weight_map_follows_deep_supervision(spans_batch):
     torch.manual_seed(0)
     heads, label = [torch.randn(2, 3, n, n, n) for n in (4, 2)], torch.randint(3, (2, 1, 4, 4, 4))
     weight, loss = torch.rand(2, 1, 4, 4, 4), WeightedLoss()
-    objective = Objective(GlobalBatchLoss(loss, spans_batch))
+    objective = DeepSupervision(GlobalBatchLoss(loss, spans_batch))
     small = (..., *[slice(1, None, 2)] * 3)
     expected = (loss(heads[0], label, weight) + loss(heads[1], label[small], weight[small]) / 2) / 1.5
     torch.testing.assert_close(objective.reduce(objective.statistics(heads, label, weight=weight)), expected)

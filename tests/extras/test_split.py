@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from monai.engines import SupervisedTrainer
 from monai.inferers import SimpleInferer
 from monai.losses import DiceFocalLoss
 from monai.networks.nets import DynUNet, UNet
+from monai.transforms import Identity
 from torch import nn
 
 import harness
 from harness import losses, mishap, records, train
-from rankwise.core.engine.gradient import Gradient
-from rankwise.core.engine.objective import GlobalBatchLoss, Objective
+from rankwise.core.engine.objective import GlobalBatchLoss
 from rankwise.core.ranks import world
 from rankwise.errors import UserError
 from rankwise.extras.split import slabs
@@ -24,8 +25,9 @@ from rankwise.extras.split.survey import survey
 from rankwise.extras.split.team import Team
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.networks.unet import NnUNet
+from rankwise.segmentation.training.gradient import PatchGradient
 from rankwise.segmentation.training.losses import DiceCELoss
-from rankwise.segmentation.training.tuning import Tuning
+from rankwise.segmentation.training.supervision import DeepSupervision
 
 CPU = torch.device("cpu")
 ONE, TWO, CUBE, FLAT = [1, 1, 1], [2, 2, 2], [3, 3, 3], [1, 3, 3]
@@ -53,16 +55,34 @@ SETTINGS = {
 }
 
 
+def gradient_of(network, loss, slots, batch, micro, precision, group, team=None):
+    """Set up as in a run, but with no data or job around it."""
+    size, ranks = team.size if team else 1, min(slots.step, batch)
+    plan = SimpleNamespace(ignores_voxels=False, labels=True)
+    loader = SimpleNamespace(
+        plan=plan, slots=slots, global_batch_size=batch, team_size=size, training_ranks=ranks * size
+    )
+    optimizer = torch.optim.SGD(network.parameters(), 0)
+    trainer = SupervisedTrainer(next(network.parameters()).device, 1, [], network, optimizer, loss)
+    trainer.loader, trainer.job, trainer.postprocessing = loader, SimpleNamespace(options=None), Identity()
+    trainer.state.recorded = {}
+    gradient = (SplitGradient if team else PatchGradient)(trainer)
+    gradient.team, gradient.micro_batch_size, gradient.keeps_logits = team, micro, False
+    gradient.adopt(precision, None)
+    gradient.set_up(torch.amp.GradScaler("cpu", enabled=False), group, {})
+    return gradient
+
+
 def compare(
     make, patch, shares, batch_dice=False, regions=False, micro=3, precision=None, tolerance=1e-5, annotated=None
 ):
-    """With no `precision` the network is in fp64, where only the loss rounds."""
+    """With no `precision` the network is in fp64, where only the loss rounds. The reference is never in bf16."""
     me, kind = world.current(), torch.float32 if precision else torch.float64
     torch.manual_seed(0)
     network = make().to(kind)
     for parameter in network.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    use_cpu_kernels(network, CPU, enabled=precision == "fp32")
+    use_cpu_kernels(network, CPU, enabled=precision is not None)
     label = (3, 3, *patch) if regions else (3, 1, *patch)
     labels = torch.randint(3, label, dtype=torch.uint8)
     labels[labels == 2] = 255 if regions else 2
@@ -72,20 +92,19 @@ def compare(
         samples = [{**one, "label": one["label"] % 2, "annotated": torch.tensor(annotated)} for one in samples]
     loss = GlobalBatchLoss(DiceCELoss(sigmoid=regions, batch=batch_dice, ignore=regions), batch_dice)
 
-    def step(kind, slots, group, **team):
+    def step(precision, slots, group, team=None):
         own = copy.deepcopy(network)
-        gradient = kind(own, Objective(loss, network=own), SimpleInferer(), CPU, slots, 3, micro, **team)
-        gradient.set_up(Tuning(precision or "fp32"), torch.amp.GradScaler("cpu", enabled=False), group, {})
+        gradient = gradient_of(own, loss, slots, 3, micro, precision, group, team)
         gradient.keeps_logits = True
-        value = gradient([samples[slot] for slot in slots], 0)
+        value = gradient([samples[slot] for slot in slots], 0, 3)
         world.sum_over(group, value)
         logits = dict(zip(slots, gradient.logits, strict=True))
         return value, {name: part.grad for name, part in own.named_parameters()}, logits
 
     team = Team(me.rank % shares, shares, world.own_team(me.size, shares), CPU)
     slots = range(me.rank // shares, 3, me.size // shares)
-    value, gradients, logits = step(SplitGradient, slots, world.first_ranks(me.size), team=team)
-    plain_value, plain_gradients, plain_logits = step(Gradient, range(3), None)
+    value, gradients, logits = step(precision or "fp32", slots, world.first_ranks(me.size), team=team)
+    plain_value, plain_gradients, plain_logits = step("fp32", range(3), None)
     largest = max(part.abs().max() for part in plain_gradients.values())
     torch.testing.assert_close(value, plain_value, atol=tolerance / 10, rtol=0)
     torch.testing.assert_close(gradients, plain_gradients, atol=float(tolerance * largest), rtol=0)
@@ -165,7 +184,7 @@ def test_what_cannot_be_split_is_refused_by_name(changes, words):
         **{"network": dynunet(), "loss": DiceCELoss(), "ranks_per_patch": 2, "compile": "auto"} | changes
     )
     with pytest.raises(UserError, match=words):
-        check(given.network, (2, 16, 16, 16), Objective(given.loss), SimpleInferer(), given)
+        check(given.network, (2, 16, 16, 16), DeepSupervision(given.loss), SimpleInferer(), given)
 
 
 def test_a_run_goes_on_with_another_split_and_counts_the_halos(dataset, reference_run, tmp_path):

@@ -91,12 +91,12 @@ class TestTraining:
 
 def train_in_a_group_of_one(words, counter):
     """One rank needs no process group, so the step is handed one."""
-    from rankwise.core.engine.trainer import Trainer
+    from rankwise.core.engine import gradient
 
     card = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1, **card)
-    set_up, reduce, reductions = Trainer._set_up, dist.all_reduce, []
-    Trainer._set_up = lambda trainer, group: set_up(trainer, dist.group.WORLD)
+    set_up, reduce, reductions = gradient.Gradient.set_up, dist.all_reduce, []
+    gradient.Gradient.set_up = lambda own, scaler, _, ddp: set_up(own, scaler, dist.group.WORLD, ddp)
     dist.all_reduce = lambda tensor, *more, **named: (
         reductions.append(tensor.device.type) or reduce(tensor, *more, **named)
     )

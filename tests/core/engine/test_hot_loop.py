@@ -10,17 +10,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from ignite.engine import Events
-from monai.inferers import SimpleInferer
 
 import harness
 from extras import test_split
 from harness import TINY_NETWORK, assert_same_run, losses, mishap, records, status, train
 from meta_device import META, Meter
-from rankwise.core.engine.objective import GlobalBatchLoss, Objective
-from rankwise.extras.split.gradient import SplitGradient
+from rankwise.core.engine.objective import GlobalBatchLoss
 from rankwise.extras.split.team import Team
 from rankwise.segmentation.training.losses import DiceCELoss
-from rankwise.segmentation.training.tuning import Tuning
 from rankwise_tools.data import phantoms
 
 meter = Meter()
@@ -117,20 +114,21 @@ def test_a_masked_autoencoder_never_waits_in_a_step(dataset, tmp_path):
     assert_never_waits(counts(dataset, tmp_path, overlay=overlay, patch_size="8,8,8", warmup_share=1)["steps"])
 
 
-def test_a_scaled_batch_adds_no_wait(dataset, tmp_path):
+def test_a_scaled_batch_and_an_average_add_no_wait(dataset, tmp_path):
     overlay = {"validate#evaluator#inferer": "$lambda image, _: image.new_zeros(1, 3, *image.shape[2:])"}
-    assert_never_waits(counts(dataset, tmp_path, overlay=overlay, batch_scale=2, steps_per_epoch=8)["steps"])
+    assert_never_waits(
+        counts(dataset, tmp_path, overlay=overlay, batch_scale=2, steps_per_epoch=8, ema_decay=0.9)["steps"]
+    )
 
 
 def test_a_split_patch_adds_no_wait():
     """The middle one of three ranks, which has two neighbours. `meta` has no collectives, so they are left out."""
     network, patch_size = test_split.dynunet().to(META), (8, 24, 8)
-    objective = Objective(GlobalBatchLoss(DiceCELoss(batch=True)), network=network)
     image, label = torch.empty(2, *patch_size, device=META), torch.empty(1, *patch_size, device=META).byte()
     with Meter() as own, patch("torch.autocast", return_value=nullcontext()):
-        gradient = SplitGradient(network, objective, SimpleInferer(), META, range(2), 2, 1, team=Team(1, 3, None, META))
-        gradient.set_up(Tuning("fp32"), torch.amp.GradScaler("cpu", enabled=False), None, {})
-        gradient([{"image": image, "label": label}] * 2, 0)
+        loss = GlobalBatchLoss(DiceCELoss(batch=True))
+        gradient = test_split.gradient_of(network, loss, range(2), 2, 1, "fp32", None, Team(1, 3, None, META))
+        gradient([{"image": image, "label": label}] * 2, 0, 2)
     assert_never_waits(vars(own))
     assert len(gradient.halos) > 50 and all(parameter.grad.is_meta for parameter in network.parameters())
 
@@ -209,14 +207,14 @@ class Overflow:
 
     def _spoil(self, trainer):
         if trainer.state.iteration == 1:
-            trainer.grad_scaler.load_state_dict({**trainer.grad_scaler.state_dict(), "scale": 4.0})
+            trainer.scaler.load_state_dict({**trainer.scaler.state_dict(), "scale": 4.0})
         if trainer.state.iteration in self.steps and trainer.state.rank == 1:
             trainer.state.batch[0]["image"].fill_(math.inf)
 
     def _keep(self, trainer):
         weights = torch.cat([value.flatten().double() for value in trainer.network.parameters()]).sum().item()
         sound = all(buffer.isfinite().all() for buffer in trainer.network.buffers())
-        self.seen.append([weights, trainer.grad_scaler.get_scale(), sound])
+        self.seen.append([weights, trainer.scaler.get_scale(), sound])
         (trainer.job.output_dir / f"seen_{trainer.state.rank}").write_text(json.dumps(self.seen))
 
 
@@ -234,7 +232,7 @@ def test_with_fp16_all_ranks_skip_and_count_a_step_that_overflowed_on_one(datase
     weights, scales, sound = zip(*first, strict=True)
     assert first == second and set(scales) == {4.0} and all(sound)
     assert weights[0] == weights[1] == weights[2] != weights[3] != weights[4]
-    assert torch.load(max(tmp_path.glob("checkpoints/*.pt")), weights_only=True)["skipped_steps"] == 2
+    assert torch.load(max(tmp_path.glob("checkpoints/*.pt")), weights_only=True)["engine"]["skipped_steps"] == 2
 
 
 def test_with_fp16_a_run_of_such_steps_ends_the_job(dataset, tmp_path):

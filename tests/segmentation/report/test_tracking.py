@@ -9,7 +9,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
-from rankwise.core.handlers.records import MetricsLog, scalars
+from rankwise.core.handlers.records import MetricsLog
+from rankwise.core.handlers.tensorboard import scalars
 from rankwise.segmentation.report import mlflow_log
 
 needs_mlflow = pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="needs the extra test-slow")
@@ -67,7 +68,7 @@ def test_tensorboard_has_each_step_once_and_other_events_stay(tmp_path):
     (folder / "events.out.tfevents.rankwise.000000").touch()  # as the first release named it
     (users := folder / "events.out.tfevents.1.rankwise-node.7.0").touch()
     for kept, added in ([], [step(1), step(2, None), step(3)]), ([step(1), step(2, None)], [step(3, 0.125), step(4)]):
-        log = MetricsLog(tmp_path, kept)
+        log = MetricsLog(tmp_path, kept, tensorboard=True)
         for record in added:
             log.add(record)
         log.close()

@@ -106,7 +106,7 @@ class Witness:
     """Fails a step unless each sample says what its case lacks, and the loss gets that."""
 
     def attach(self, trainer):
-        statistics, organ = trainer.objective.loss.statistics, 0 if trainer.plan.sigmoid else 1
+        statistics, organ = trainer.gradient.objective.loss.statistics, 0 if trainer.plan.sigmoid else 1
 
         def checked(logits, target, annotated):
             assert annotated.sum(1).min() >= logits.shape[1] - 1
@@ -114,7 +114,7 @@ class Witness:
                 assert bool(sample["annotated"][organ]) == (sample["name"] not in LACKING)
             return statistics(logits, target, annotated)
 
-        trainer.objective.loss.statistics = checked
+        trainer.gradient.objective.loss.statistics = checked
 
 
 WITNESS = {"+train#handlers": [{"_target_": "test_partial.Witness"}]}

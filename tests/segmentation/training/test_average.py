@@ -9,7 +9,7 @@ from ignite.engine import Events
 import harness
 import rankwise
 from harness import assert_same_run, losses, mishap, records, status, train
-from rankwise.segmentation.training.patience import is_spent
+from rankwise.segmentation.training.validator import is_spent
 
 
 class KeepWeights:
@@ -118,4 +118,4 @@ def test_patience_counts_across_a_stop_and_a_failure_on_any_ranks(dataset, tmp_p
 )
 def test_patience_counts_validations_since_the_first_best_and_leaves_a_last_epoch_alone(scores, epochs, expected):
     state = SimpleNamespace(scores=dict(enumerate(scores, start=1)), epoch=len(scores), max_epochs=epochs)
-    assert is_spent(SimpleNamespace(state=state, job=SimpleNamespace(options=SimpleNamespace(patience=2)))) == expected
+    assert is_spent(state, 2) == expected

@@ -16,12 +16,12 @@ from monai.transforms import Transform
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
-from rankwise import CaseLoader, Evaluator, Plan, Predictor, Preprocessing, Scorer, SharedCacheDataset, UserError
-from rankwise.core.engine.metrics import attach_metrics, direction
+from rankwise import CaseLoader, MaskEvaluator, Plan, Predictor, Preprocessing, Scorer, SharedCacheDataset, UserError
+from rankwise.core.engine.metrics import attach_metrics
 from rankwise.core.ranks import resources
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.training.case_list import CaseList
-from rankwise.segmentation.training.evaluator import EvaluationEvents
+from rankwise.segmentation.training.evaluator import EvaluationEvents, direction
 from rankwise_tools.sharing import model_card
 from rankwise_tools.sharing.trained import find_models
 
@@ -124,7 +124,7 @@ def evaluator_on(device, dataset, reference_run, *steps, **arguments):
     files = sorted(path.name for path in dataset.glob("imagesTr/*"))[:6]
     data = [{"image": [str(dataset / "imagesTr" / name)], "label": str(dataset / "labelsTr" / name)} for name in files]
     loader = CaseLoader(job, plan, SharedCacheDataset(data, [*Preprocessing.of(plan).steps, *steps], enabled=False))
-    return Evaluator(job, None, loader, torch.nn.Identity(), None, None, **arguments)
+    return MaskEvaluator(job, None, loader, torch.nn.Identity(), None, None, **arguments)
 
 
 class Meeting(Transform):

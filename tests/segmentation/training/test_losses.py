@@ -5,9 +5,10 @@ import torch
 from monai import losses
 from torch.nn import functional as F
 
-from rankwise.core.engine.objective import GlobalBatchLoss, Objective
+from rankwise.core.engine.objective import GlobalBatchLoss
 from rankwise.errors import UserError
 from rankwise.segmentation.training.losses import DiceCELoss
+from rankwise.segmentation.training.supervision import DeepSupervision
 
 both_modes = pytest.mark.parametrize("sigmoid", [False, True])
 both_poolings = pytest.mark.parametrize("batch", [False, True])
@@ -63,7 +64,7 @@ def test_regions_with_an_ignore_label_divide_by_the_batchs_annotated_voxels_as_n
         logits, target
     )
     assert_same_loss(DiceCELoss(True, batch, ignore=True)(logits, target), expected, logits)
-    assert Objective(DiceCELoss(True, ignore=True)).spans_batch
+    assert DeepSupervision(DiceCELoss(True, ignore=True)).spans_batch
 
 
 @both_modes
@@ -144,7 +145,7 @@ def test_no_head_pays_for_finding_an_undrawn_class_in_the_background(sigmoid, ba
     logits, target = partial_example(sigmoid)
     if ignore:
         target[:, :, :2] = 255
-    objective = Objective(GlobalBatchLoss(DiceCELoss(sigmoid, batch, True, ignore=ignore)))
+    objective = DeepSupervision(GlobalBatchLoss(DiceCELoss(sigmoid, batch, True, ignore=ignore)))
     other = logits.detach().clone()
     if sigmoid:
         other[1, 1] = 9
@@ -169,8 +170,8 @@ def test_a_case_with_nothing_drawn_teaches_nothing():
 
 def test_a_loss_that_cannot_leave_a_class_out_is_refused_and_so_is_a_sample_that_does_not_say_which():
     with pytest.raises(UserError, match="DiceFocalLoss of monai"):
-        Objective(losses.DiceFocalLoss()).expect_undrawn()
-    objective = Objective(DiceCELoss())
+        DeepSupervision(losses.DiceFocalLoss()).expect_undrawn()
+    objective = DeepSupervision(DiceCELoss())
     objective.expect_undrawn()
     with pytest.raises(UserError, match="dropped"):
         objective(*example(False))

@@ -9,6 +9,7 @@ import torch
 from ignite.engine import Events
 
 from benchmarks.sides import meters
+from rankwise.core.ranks.clock import clock
 
 
 class Turns:
@@ -40,7 +41,7 @@ class Turns:
         self.result["activation_mib"] = sum(size for at, size in self.kept.items() if at not in weights) / 2**20
 
     def _after_step(self, trainer: Any) -> None:
-        timed, step, clock = trainer.state.iteration - meters.WARM_UP_STEPS, trainer.state.last_step, trainer.job.clock
+        timed, step = trainer.state.iteration - meters.WARM_UP_STEPS, trainer.state.last_step
         self.result["losses"].append(step.loss)
         if timed > 0:
             parts = {part: seconds - self.parts.get(part, 0.0) for part, seconds in clock.read().items()}

@@ -11,7 +11,7 @@ from rankwise.segmentation.report import charts, table
 from rankwise.segmentation.report.intervals import Estimate
 from rankwise.segmentation.report.slices import colour
 from rankwise.segmentation.report.table import ALL_CLASSES
-from rankwise_tools.results import tables
+from rankwise_tools import terminal
 from rankwise_tools.results.paired import Line
 
 CSV_COLUMNS = (
@@ -33,9 +33,10 @@ def _p(value: float | None) -> str:
 
 def _table(lines: Sequence[Line]) -> tuple[list[str], list[list[str]]]:
     """Of one score. The first two columns are names."""
-    (title, form), is_paired = table.SHOWN[lines[0].score], any(line.difference for line in lines)
+    title, form = table.SHOWN[lines[0].score]
     head = ["class", "method", "cases", "patients", f"{title} (95% interval)"]
-    head += ["difference (95% interval)", "p", "p, Holm"] * is_paired
+    if any(line.difference for line in lines):
+        head += ["difference (95% interval)", "p", "p, Holm"]
     rows = []
     for line in lines:
         row = [line.class_name or ALL_CLASSES, line.method, str(line.own.cases), str(line.own.patients)]
@@ -46,7 +47,13 @@ def _table(lines: Sequence[Line]) -> tuple[list[str], list[list[str]]]:
 
 
 def as_text(lines: Sequence[Line]) -> str:
-    return "\n\n".join(tables.as_text(*_table(own), names=2) for own in _by_score(lines).values())
+    width = max(len("method"), *(len(line.method) for line in lines))
+    texts = []
+    for head, rows in map(_table, _by_score(lines).values()):
+        for row in (head, *rows):
+            row[1] = row[1].ljust(width)
+        texts.append(terminal.as_text(head, rows))
+    return "\n\n".join(texts)
 
 
 def as_csv(lines: Sequence[Line]) -> str:
@@ -72,9 +79,11 @@ def as_latex(lines: Sequence[Line], caption: str) -> str:
         text.append(" & ".join(map(_escaped, head)) + r" \\")
         for line, (name, method, *numbers) in zip(own, rows, strict=True):
             is_first = line.difference is None
-            cells = [_escaped(name) * is_first, _escaped(method)]
+            cells = [_escaped(name) if is_first else "", _escaped(method)]
             cells += [cell.replace("-", "$-$").replace("<", "$<$") for cell in numbers]
-            text += [*[r"\midrule"] * is_first, " & ".join(cells) + r" \\"]
+            if is_first:
+                text.append(r"\midrule")
+            text.append(" & ".join(cells) + r" \\")
         text += [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join([r"% Needs \usepackage{booktabs}.", *text])
 

@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, NoReturn
+from dataclasses import dataclass
+from typing import NoReturn
 
 import psutil
 import torch
@@ -19,15 +20,23 @@ from rankwise.core.ranks import failure, heartbeat, logs, resources, startup, wa
 from rankwise.wording import counted
 from rankwise_tools.running import facts, trials
 
-if TYPE_CHECKING:
-    from rankwise_tools.running.doctor import Settings
-
 OK, SKIPPED, WARNING, FAILED = "ok", "skipped", "warning", "FAILED"
 Outcome = tuple[str, str]
 # A stuck rank must run out of time before those that wait for it, since only it knows where it is stuck.
 MARGIN_SECONDS = 5.0
 COMPILE_TIMEOUTS = 3
 CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    precision: str
+    compile: bool | str
+    backend: str
+    cache_dir: str | None
+    num_workers: int | str
+    timeout: float
 
 
 def _say(text: str) -> None:
@@ -57,7 +66,7 @@ def _describe(error: BaseException) -> str:
 class Examination:
     """A check that a rank makes alone may fail, and the rest go on. One that needs all ranks ends the command."""
 
-    def __init__(self, settings: "Settings") -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.cache_dir)
         self.watchdog = watchdog.Watchdog(settings.timeout, self._abort, self._interrupt)
@@ -65,7 +74,7 @@ class Examination:
         self.name = "facts"  # of the check under way
         self.unshown_facts = ""
         self.failures: list[str] = []
-        self.warnings = 0
+        self.has_warned = False
         self.ending = threading.Lock()
 
     def run(self) -> NoReturn:
@@ -202,12 +211,13 @@ class Examination:
                 ranks.setdefault(text, []).append(str(rank))
         for text, numbers in ranks.items():
             if worst in (WARNING, FAILED) and len(numbers) < len(outcomes):
-                text = f"Rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {text}"
+                text = f"{'Ranks' if len(numbers) > 1 else 'Rank'} {', '.join(numbers)}: {text}"
             if worst == FAILED:
                 self.failures.append(f"{self.name}: {text}")
             if world.current().is_leader:
                 _say(_line(worst, self.name, text))
-        self.warnings += worst == WARNING
+        if worst == WARNING:
+            self.has_warned = True
 
     def _conclude(self) -> NoReturn:
         self.watchdog.close(restore_signals=False)
@@ -219,7 +229,7 @@ class Examination:
                 failure.die(message, first=True)
             os._exit(1)
         if world.current().is_leader:
-            _say(f"\nA run should work here{', but see the warnings' if self.warnings else ''}.")
+            _say(f"\nA run should work here{', but see the warnings' if self.has_warned else ''}.")
         os._exit(0)  # an orderly exit would wait for a stuck compiler
 
     def _abort(self, message: str, first: bool) -> NoReturn:

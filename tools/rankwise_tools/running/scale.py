@@ -18,10 +18,10 @@ from rankwise.segmentation.training.batch_scale import LARGEST_SHOWN
 from rankwise.wording import counted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import count
-from rankwise_tools.results import tables
 from rankwise_tools.running.jobs import finish, last_words, start
 from rankwise_tools.running.launch import bundle_command
 from rankwise_tools.running.slots import Machine, Slot, divide, this_machine
+from rankwise_tools.terminal import as_text
 
 # Each rank of a CPU job holds a whole network, so many would fill the memory.
 MOST_CPU_RANKS = 4
@@ -117,7 +117,7 @@ def table(results: Sequence[Result]) -> str:
             [result.jobs, result.ranks, result.devices, *figures, efficiency, result.bound, as_flags(result.options)]
         )
     head = ["jobs", "ranks each", "devices each", "step, s", "samples/s in all", "speed-up", "efficiency", "bound"]
-    return tables.as_text([*head, "with"], rows)
+    return as_text([*head, "with"], rows)
 
 
 def advice(results: Sequence[Result], runs: int, tried: Sequence[Result] = ()) -> list[str]:
@@ -132,14 +132,13 @@ def advice(results: Sequence[Result], runs: int, tried: Sequence[Result] = ()) -
     if max(result.ranks for result in results) > alone.global_batch_size:
         lines.append(f"Without an option, ranks beyond the global batch of {alone.global_batch_size} sat out.")
     for way in sorted(tried, key=lambda result: result.time_for(1)):
-        unshown = way.options.get("batch_scale", 1) > LARGEST_SHOWN
         lines.append(
             f"With `--nproc {way.ranks} {as_flags(way.options)}`, one run is "
             f"{alone.time_for(1) / way.time_for(1):.2f} times as fast as that one, and {runs} in a row are "
             f"{many.time_for(runs) / way.time_for(runs):.2f} times as fast as those."
-            + f" batch_scale is shown to keep the Dice only up to {LARGEST_SHOWN}."
-            * unshown
         )
+        if way.options.get("batch_scale", 1) > LARGEST_SHOWN:
+            lines[-1] += f" batch_scale is shown to keep the Dice only up to {LARGEST_SHOWN}."
     return lines
 
 
@@ -181,10 +180,8 @@ def scale(
 
     def measure(result: Result) -> Run:
         places, flags = slots_for(result, machine, devices), as_flags(result.options)
-        print(
-            f"Measuring {' beside '.join(f'a job on {slot}' for slot in places)}{flags and ' with '}{flags}.",
-            flush=True,
-        )
+        jobs = " beside ".join(f"a job on {slot}" for slot in places)
+        print(f"Measuring {jobs} with {flags}." if flags else f"Measuring {jobs}.", flush=True)
         configs = catalogue.config_files(bundle, "train", quick, overlay, result.ranks)
         return _measure(result, places, configs, overrides, steps)
 

@@ -14,10 +14,9 @@ from rankwise.files import sha256
 from rankwise.reading import read_json
 from rankwise.text import as_list
 from rankwise_tools import catalogue
+from rankwise_tools.results.manifest import FORMAT_VERSION, MANIFEST, read_studies
 from rankwise_tools.running.launch import bundle_command
 
-MANIFEST = "folds.json"
-FORMAT_VERSION = 1
 # A fold's best weights were chosen on the very cases that it would be scored on.
 WEIGHTS = "models/model_final.pt"
 SCORES = "out_of_fold"
@@ -50,9 +49,7 @@ class Study:
 
     def find_folds(self, check_data: bool) -> list[int]:
         """Fill `held_out`, and return the folds that can be run. Without `check_data`, no image is opened."""
-        from rankwise_tools.data.rehearsal import (
-            rehearse,  # it imports MONAI, which a task of a job array can do without
-        )
+        from rankwise_tools.data.rehearsal import rehearse  # imports MONAI, which a job array's task can do without
 
         folder = self.overrides.get("dataset_dir")
         with rehearse(folder and str(folder), self.bundle, self.quick, self.overlay, self.overrides) as config:
@@ -135,10 +132,4 @@ def save(root: Path, studies: list[Study]) -> None:
 
 
 def load(root: Path) -> list[Study]:
-    if not (root / MANIFEST).is_file():
-        raise UserError(f"{root} has no {MANIFEST}. Give the output_dir of an earlier `rankwise folds`.")
-    content = read_json(root / MANIFEST)
-    with suppress(KeyError, TypeError):
-        if content["format_version"] == FORMAT_VERSION:
-            return [Study(**study) for study in content["studies"]]
-    raise UserError(f"{root / MANIFEST} is damaged, or from another rankwise. Run the first command again.")
+    return read_studies(root, lambda study: Study(**study))

@@ -1,6 +1,5 @@
 """Making a run's records, and writing them."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +9,10 @@ from typing import Any
 from ignite.engine import Events
 from monai.utils import ensure_tuple
 
-from rankwise import owned
 from rankwise.core.engine.events import last, last_step_of, on_begin
 from rankwise.core.engine.metrics import plain
 from rankwise.core.engine.steps import on_step
-from rankwise.core.handlers.records import GROWING, KINDS, Record, as_lines, read_records, write_records
+from rankwise.core.handlers.records import KINDS, MetricsLog, Record, read_records
 from rankwise.core.ranks import world
 
 
@@ -88,10 +86,10 @@ class MetricsWriter(Recorder):
         self, output_dir: str | os.PathLike, validator: Any = None, tensorboard: bool = False, appends: bool = False
     ) -> None:
         super().__init__(validator)
-        self.path, self.tensorboard, self.appends = Path(output_dir, "metrics.jsonl"), tensorboard, appends
+        self.folder, self.tensorboard, self.appends = Path(output_dir), tensorboard, appends
 
     def open(self, engine: Any) -> None:
-        step, folder = engine.state.iteration, self.path.parent
+        step = engine.state.iteration
         repeats_end = getattr(engine.state, "epoch_is_open", False) and step == last_step_of(engine, engine.state.epoch)
 
         def is_kept(record: Record) -> bool:
@@ -99,25 +97,11 @@ class MetricsWriter(Recorder):
                 return False
             return record["kind"] in KINDS and record["step"] <= step and step > 0
 
-        kept = [record for record in read_records(folder) if self.appends or is_kept(record)]
-        folder.mkdir(parents=True, exist_ok=True)
-        write_records(folder, kept)
-        owned.sign(self.path, GROWING)
-        self.lines, self.written, self.mirror = open(self.path, "ab"), hashlib.sha256(as_lines(kept)), None  # noqa: SIM115
-        if self.tensorboard:
-            from rankwise.core.handlers.tensorboard import TensorBoardLog
-
-            self.mirror = TensorBoardLog(folder / "tensorboard", kept)
+        kept = [record for record in read_records(self.folder) if self.appends or is_kept(record)]
+        self.log = MetricsLog(self.folder, kept, self.tensorboard)
 
     def add(self, record: Record) -> None:
-        self.lines.write(line := as_lines([record]))
-        self.lines.flush()
-        self.written.update(line)
-        if self.mirror:
-            self.mirror.add(record)
+        self.log.add(record)
 
     def close(self, is_finished: bool) -> None:
-        self.lines.close()
-        if self.mirror:
-            self.mirror.events.close()
-        owned.sign(self.path, self.written.hexdigest())
+        self.log.close()

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: a record for each step and each validation."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -28,7 +29,7 @@ def read_records(output_dir: Path) -> list[Record]:
     return records
 
 
-def as_lines(records: Iterable[Record]) -> bytes:
+def _lines(records: Iterable[Record]) -> bytes:
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
@@ -36,6 +37,34 @@ def write_records(output_dir: Path, records: Iterable[Record]) -> None:
     path = output_dir / "metrics.jsonl"
     if GROWING in owned.receipt(path) and path.is_file():  # it is the killed run's if it holds nothing but its records
         own = [record for record in read_records(output_dir) if record["kind"] in KINDS]
-        if path.read_bytes().rpartition(b"\n")[0] == as_lines(own)[:-1]:
+        if path.read_bytes().rpartition(b"\n")[0] == _lines(own)[:-1]:
             owned.sign(path, sha256(path))
-    owned.write(path, as_lines(records))
+    owned.write(path, _lines(records))
+
+
+class MetricsLog:
+    """Starts the file anew with `records`."""
+
+    def __init__(self, output_dir: Path, records: list[Record], tensorboard: bool = False) -> None:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        write_records(output_dir, records)
+        self.path, self.written, self.mirror = output_dir / "metrics.jsonl", hashlib.sha256(_lines(records)), None
+        owned.sign(self.path, GROWING)
+        self.lines = open(self.path, "ab")  # noqa: SIM115
+        if tensorboard:
+            from rankwise.core.handlers.tensorboard import TensorBoardLog
+
+            self.mirror = TensorBoardLog(output_dir / "tensorboard", records)
+
+    def add(self, record: Record) -> None:
+        self.lines.write(line := _lines([record]))
+        self.lines.flush()
+        self.written.update(line)
+        if self.mirror:
+            self.mirror.add(record)
+
+    def close(self) -> None:
+        self.lines.close()
+        if self.mirror:
+            self.mirror.events.close()
+        owned.sign(self.path, self.written.hexdigest())

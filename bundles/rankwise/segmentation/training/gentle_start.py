@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from rankwise.segmentation.networks.weights import read_weights
 from rankwise.segmentation.options import Options
 from rankwise.wording import counted
 
@@ -25,8 +24,7 @@ class GentleStart:
     after_autoencoder: bool = False
 
     @classmethod
-    def of(cls, options: Options) -> "GentleStart":
-        after_autoencoder = bool(options.pretrained) and read_weights(options.pretrained).is_autoencoder
+    def of(cls, options: Options, after_autoencoder: bool = False) -> "GentleStart":
         share, factor = (WARMUP_SHARE, LR_FACTOR) if after_autoencoder else (0, 1)
         return cls(
             share if options.warmup_share == "auto" else options.warmup_share,

@@ -18,6 +18,7 @@ from rankwise.core.engine.objective import Statistics
 from rankwise.core.ranks import world
 from rankwise.core.ranks.seeds import set_seeds
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
+from rankwise.segmentation.networks.weights import read_weights
 from rankwise.segmentation.plan.build import check_patch_size
 from rankwise.segmentation.training import advice, tuning
 from rankwise.segmentation.training.batch_scale import Scaled
@@ -55,7 +56,8 @@ class PatchGradient(Gradient):
 
     @cached_property
     def gentle_start(self) -> GentleStart:
-        return GentleStart.of(self.options)
+        path = self.options.pretrained
+        return GentleStart.of(self.options, bool(path) and read_weights(path).is_autoencoder)
 
     def start(self) -> None:
         super().start()
