@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from rankwise.bundle import parser
+from rankwise.bundle import callers
 from rankwise.core.handlers.checkpointer import Recipe
 from rankwise.core.ranks import process
 from rankwise.core.ranks.seeds import set_seeds
@@ -21,7 +21,7 @@ def open_adopted(seed: int | None = None) -> None:
     """Under `python -m monai.bundle run`, end a failure on its cause. `seed` fixes the initial weights."""
     if seed is not None:
         set_seeds(seed)
-    if parser.is_command():
+    if callers.is_command():
         process.own()
 
 
@@ -29,7 +29,7 @@ class AdoptedRecipe(Recipe):
     """The config of what decides the steps of the id `trainer`, and its best weights, with all that it refers to."""
 
     def __init__(self, trainer: str) -> None:
-        config: Any = parser.current()
+        config: Any = callers.current()
         pending, self.values = [f"{trainer}::{name}" for name in ARGUMENTS], {}
         pending += [id for id in config.ref_resolver.items if id.endswith(("::lr_scheduler", "::key_val_metric"))]
         for id in pending:

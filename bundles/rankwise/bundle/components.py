@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import migrations, owned
-from rankwise.bundle import opening, parser
+from rankwise.bundle import callers, opening, parser
 from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import set_seeds
 from rankwise.errors import UserError
@@ -17,7 +17,7 @@ class Data(data.Data):
     """`kind` is labelled, brats, unlabelled or unlabelled_brats. For inference, only BraTS data differs."""
 
     def __init__(self, options: Options, kind: str = "labelled", for_inference: bool = False) -> None:
-        config = parser.current()
+        config = callers.current()
         given = [parser.literal_list(id) for id in ("train::dataset::data", "validate::dataset::data")]
         expected = None
         if config and "planner" in config:
@@ -38,14 +38,13 @@ class BundleJob(Job):
         self.options, self.task, self.num_workers, self.hosted = options, task, options.num_workers, True
         root = Path(options.bundle_root)
         self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
-        self._config = parser.current()
+        self._config = callers.current()
         self.provenance = parser.provenance()  # for `run.json`
         self.tracking = {id: parser.value_of(id) for id in ("tracking_uri", "experiment_name", "run_name")}
 
-    def _previous_status(self, path: Path) -> dict[str, Any]:
-        if (status := super()._previous_status(path)) and not owned.receipt(path):
-            migrations.take_over_files(path, self.models_dir, status["task"])
-        return status
+    def found_run(self, status: Path, task: str) -> None:
+        if not owned.receipt(status):
+            migrations.take_over_files(status, self.models_dir, task)
 
     def describe(self, component: object) -> Any:
         """The config that built `component`, or that of an id, as `rankwise.described` has it, or None."""
@@ -59,7 +58,7 @@ class BundleJob(Job):
 
     def run(self, engine: str, prepare: Callable[[], object] | None = None) -> None:
         """Run the config's `engine`. It is built only after `prepare`, since its network depends on the plan."""
-        config = parser.current()
+        config = callers.current()
         if config is None:
             raise UserError("Job.run belongs in a config's `run` section. From Python, call the engine's `run`.")
         self.hosted = parser.literal_list("train::dataset::data") is not None

@@ -8,7 +8,7 @@ from monai.bundle import ConfigComponent, ConfigExpression, ConfigParser
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
 from rankwise import migrations, schema
-from rankwise.bundle import parser
+from rankwise.bundle import callers, parser
 from rankwise.core.ranks import process, world
 from rankwise.errors import user_error_in
 
@@ -27,10 +27,10 @@ WORDS = {"true": True, "false": False, "null": None}
 
 def open_config() -> ConfigParser | None:
     """Open the config that is building the caller, if any. A second call does nothing."""
-    config = parser.current()
+    config = callers.current()
     if config is None or any(isinstance(item, _Expression) for item in config.ref_resolver.items.values()):
         return config
-    if parser.is_command():
+    if callers.is_command():
         process.own()
     if not world.current().is_leader:
         logging.getLogger("monai.bundle.scripts").addFilter(_is_no_summary)

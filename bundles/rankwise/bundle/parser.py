@@ -1,38 +1,20 @@
-"""What only MONAI's config parser knows. It offers no hook, so it is found on the call stack; tests pin that."""
+"""What only MONAI's config parser knows."""
 
 import os
 import sys
-import traceback
-from collections.abc import Collection, Iterator
-from types import FrameType
+from collections.abc import Collection
 from typing import Any
 
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
+from rankwise.bundle.callers import callers, current
 from rankwise.described import as_json, values_of
-
-
-def _callers(module: str, *functions: str) -> Iterator[FrameType]:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == f"monai.bundle.{module}":
-            yield frame
-
-
-def current() -> ConfigParser | None:
-    """The parser that is building or running the caller, if any."""
-    return next((frame.f_locals["self"] for frame in _callers("config_parser", "get_parsed_content")), None)
-
-
-def is_command() -> bool:
-    """Whether this is `python -m monai.bundle run`, and not a script or an application that runs a bundle."""
-    frames = _callers("scripts", "run", "run_workflow")
-    return any(frame.f_back and frame.f_back.f_globals.get("__name__") == "fire.core" for frame in frames)
 
 
 def overridden_ids() -> list[str]:
     """The ids given on the command line, or as keywords to `monai.bundle.run` and its kin."""
-    for frame in _callers("scripts", "create_workflow", "run"):
+    for frame in callers("scripts", "create_workflow", "run"):
         return [str(key).replace("#", "::") for key in frame.f_locals.get("_args", frame.f_locals.get("override", ()))]
     return []
 
@@ -86,6 +68,6 @@ def provenance() -> dict[str, Any]:
     """What `rankwise pack` needs to know of a run: its config with overlays and overrides, and where its code lay."""
     config = current()
     tree = {id: value for id, value in (config.get() if config else {}).items() if id != "_meta_"}
-    files = next((frame.f_locals.get("config_file") for frame in _callers("scripts", "run", "run_workflow")), None)
+    files = next((frame.f_locals.get("config_file") for frame in callers("scripts", "run", "run_workflow")), None)
     named = {"config_files": [os.path.basename(file) for file in ensure_tuple(files)]} if files else {}
     return {"config": as_json(tree), "python_path": [os.path.abspath(folder) for folder in sys.path], **named}

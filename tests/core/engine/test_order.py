@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
-from rankwise.core.engine.order import Order, slots_of
+from rankwise.core.engine.loader import slots_of
+from rankwise.core.engine.order import Order
 from rankwise.core.ranks import resources, world
 from rankwise.core.ranks.spread import deal
 

@@ -16,8 +16,9 @@ import harness
 import parts
 import rankwise
 from harness import train
-from rankwise.core.handlers.verdict import PARTS, STEP_PARTS, Circumstances, diagnose
+from rankwise.core.handlers.verdict import Circumstances, diagnose
 from rankwise.core.ranks import cores
+from rankwise.core.ranks.clock import PARTS, STEP_PARTS
 from rankwise_tools.arguments import as_flags
 
 STEPS = {"epochs": 1, "steps_per_epoch": 8, "fold": "all", "global_batch_size": 2}

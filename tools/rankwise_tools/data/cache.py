@@ -1,7 +1,9 @@
 """`rankwise cache`: look at the cache, fill it ahead of a job, or prune it."""
 
+import json
 import os
 import re
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankwise.core.cache.entries import ENTRY_SUFFIX, NOTE_SUFFIX, Store, read_tree
+from rankwise.core.cache.entries import ENTRY_SUFFIX, NOTE_SUFFIX, PREFIX, Store
 from rankwise.errors import UserError
 from rankwise.files import PARTIAL_SUFFIX, size_text
 from rankwise_tools.arguments import number, switch
@@ -46,6 +48,15 @@ def _total(files: Sequence[File]) -> str:
 
 def _of_kind(files: Sequence[File], *suffixes: str) -> list[File]:
     return sorted((file for file in files if file.path.suffix in suffixes), key=lambda file: file.idle_seconds)
+
+
+def read_tree(path: Path) -> Any:
+    """An entry's tree, unverified and without counting as a use. None if it cannot be read."""
+    flags = os.O_RDONLY | getattr(os, "O_NOATIME", 0)
+    with suppress(OSError, ValueError, KeyError, struct.error), open(os.open(path, flags), "rb") as file:
+        length = min(PREFIX.unpack(file.read(PREFIX.size))[1], os.fstat(file.fileno()).st_size)
+        return json.loads(file.read(length))["tree"]
+    return None
 
 
 def _case_name(path: Path) -> str:

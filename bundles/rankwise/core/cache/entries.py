@@ -192,15 +192,6 @@ class Store:
             file.write(b"%d %s" % (zlib.crc32(text), text))
 
 
-def read_tree(path: Path) -> Any:
-    """An entry's tree, unverified and without counting as a use. None if it cannot be read."""
-    flags = os.O_RDONLY | getattr(os, "O_NOATIME", 0)
-    with suppress(OSError, ValueError, KeyError, struct.error), open(os.open(path, flags), "rb") as file:
-        length = min(PREFIX.unpack(file.read(PREFIX.size))[1], os.fstat(file.fileno()).st_size)
-        return json.loads(file.read(length))["tree"]
-    return None
-
-
 def prefetch(array: np.ndarray, box: Sequence[slice] = ()) -> None:
     """Have the kernel read, in few requests, just the pages of a mapped array under `box` on its last three axes."""
     mapping = array.base

@@ -13,13 +13,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from rankwise.core.cache import fingerprint
-from rankwise.core.engine.order import slots_of
 from rankwise.core.ranks import world
 from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import derive, set_seeds
 from rankwise.core.ranks.spread import spread
 from rankwise.core.ranks.workers import in_workers
 from rankwise.errors import UserError
+
+
+def slots_of(rank: int, ranks: int, global_batch_size: int) -> range:
+    """Slots are dealt like cards, so ranks beyond the batch get none and foreground slots are spread evenly."""
+    return range(rank, global_batch_size, ranks)
 
 
 def _random_parts(holder: Any, seen: set[int]) -> Iterator[Randomizable]:

@@ -1,14 +1,11 @@
-"""Which case fills each slot of each step, and which rank takes the slot. Pure functions of a few integers."""
+"""Which case fills each slot of each step, for a loader with no sampler. A pure function of a few integers."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-
-def slots_of(rank: int, ranks: int, global_batch_size: int) -> range:
-    """Slots are dealt like cards, so ranks beyond the batch get none and foreground slots are spread evenly."""
-    return range(rank, global_batch_size, ranks)
+from rankwise.core.engine.loader import slots_of
 
 
 @lru_cache(maxsize=8)

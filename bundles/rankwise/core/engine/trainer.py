@@ -112,7 +112,7 @@ class Trainer(SupervisedTrainer):
             job.step, state.epoch_length = state.iteration, loader.last_step_of(1)
             if state.is_finished:
                 return
-            job.report_running()
+            job.supervisor.report_running()
             self._set_up()
             try:
                 with job.computing(job.threads), clock.measure("other"):

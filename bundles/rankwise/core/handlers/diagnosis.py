@@ -13,9 +13,8 @@ from rankwise import owned
 from rankwise.core.engine.events import last_step_of, on_begin
 from rankwise.core.engine.steps import on_step
 from rankwise.core.handlers.records import WARM_UP_STEPS
-from rankwise.core.handlers.verdict import PARTS, STEP_PARTS, Circumstances, diagnose
 from rankwise.core.ranks import cores, resources, world
-from rankwise.core.ranks.clock import clock
+from rankwise.core.ranks.clock import PARTS, STEP_PARTS, clock
 from rankwise.core.ranks.job import Job
 
 logger = logging.getLogger(__name__)
@@ -87,6 +86,8 @@ class Diagnosis:
             ranks, slots = zip(*world.gather([mine, len(getattr(loader, "slots", [0]))]), strict=True)
         if not (world.current().is_leader and self.steps):
             return
+        from rankwise.core.handlers.verdict import Circumstances, diagnose  # only rank 0 needs it
+
         dataset = getattr(loader, "dataset", None)
         circumstances = Circumstances(
             slots := tuple(filter(None, slots)),

@@ -4,8 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-STEP_PARTS = ("data", "compute", "communication", "waiting", "saving", "other", "halo_exchange")
-PARTS = ("start_up", "data", "compute", "communication", "waiting", "validating", "saving", "other", "halo_exchange")
+from rankwise.core.ranks.clock import STEP_PARTS
 
 # Shares of the time in steps. Healthy runs stay well below these.
 DATA_SHARE = 0.3

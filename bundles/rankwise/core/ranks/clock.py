@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+STEP_PARTS = ("data", "compute", "communication", "waiting", "saving", "other", "halo_exchange")
+PARTS = ("start_up", "data", "compute", "communication", "waiting", "validating", "saving", "other", "halo_exchange")
+
 
 class Clock:
     """Seconds by activity. An inner activity's time is not counted again in the one around it."""

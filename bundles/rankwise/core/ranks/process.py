@@ -4,7 +4,6 @@ import time
 
 import psutil
 
-from rankwise.core.ranks import failure
 from rankwise.core.ranks.allocator import tune_process
 
 is_ours = False
@@ -12,6 +11,8 @@ is_ours = False
 
 def own() -> None:
     """Say that this process is a command's, which ends with the job."""
+    from rankwise.core.ranks import failure  # only a command needs it before its job opens
+
     global is_ours
     is_ours = True
     failure.explain_uncaught_errors()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rankwise.core.ranks import heartbeat, network
+from rankwise.core.ranks import heartbeat
 from rankwise.errors import Stopped, UserError
 
 T = TypeVar("T")
@@ -174,6 +174,8 @@ def find_ranks() -> World:
     world = current()
     if world.size == 1 or _connected():
         return world
+    from rankwise.core.ranks import network  # one process needs none
+
     ours = not dist.is_initialized()
     server = store = _rendezvous(world) if ours else dist.distributed_c10d._get_default_store()
     while isinstance(server, dist.PrefixStore):

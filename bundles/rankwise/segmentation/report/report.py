@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rankwise.core.handlers.verdict import PARTS
+from rankwise.core.ranks.clock import PARTS
 from rankwise.segmentation.report import agreement, charts, page, slices
 from rankwise.segmentation.report.charts import Series
 from rankwise.segmentation.report.page import Html, number, tag
