@@ -1,1 +1,1 @@
-"""What commit 37923a1 made, for the tests of compatibility. `make.py` writes it; nothing here is edited by hand."""
+"""What commits 37923a1 and 4877515 made. `make.py` writes it; no archive is edited by hand."""

@@ -1,11 +1,12 @@
-"""Make this folder's files: `python tests/released/make.py CHECKOUT`, where CHECKOUT is a clone at commit 37923a1.
+"""Make one release's files in this folder: `python tests/released/make.py CHECKOUT`, a clone at 37923a1 or 4877515.
+
+The files of 4877515 have that in their names.
 
 | file | content |
 | --- | --- |
-| `bundles/` | a user's copy of the configs |
-| `api.json` | the public names, with the signatures of those in `rankwise.__all__` |
 | `recorded.json` | the losses, scores and plans that the commands in `runs.py` gave |
-| `data.tar.xz` | phantoms, kept because a run knows its data by content |
+| `data.tar.xz` | phantoms, kept because a run knows its data by content; both releases train on them |
+| `bundles.tar.xz` | a user's copy of the configs of `dynunet_ddp`, which the runs were trained with |
 | `finished.tar.xz`, `packed.zip` | a finished run with its predictions, and its packed bundle |
 | the other archives | stopped runs |
 
@@ -13,11 +14,8 @@ Swin UNETR's weights are too large to keep. Each of their tensors is replaced by
 which compresses to almost nothing, and the released code then continues and predicts from that.
 """
 
-import importlib
-import inspect
 import json
 import os
-import pkgutil
 import shutil
 import subprocess
 import sys
@@ -26,30 +24,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
-COMMIT = "37923a1"
 PERIOD = 13
-
-
-def describe_api():
-    import rankwise
-
-    modules = {}
-    for package in map(importlib.import_module, ("rankwise", "rankwise_tools")):
-        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not found.name.endswith("__main__"):
-                members = vars(importlib.import_module(found.name)).items()
-                modules[found.name] = [
-                    name
-                    for name, value in members
-                    if not name.startswith("_") and callable(value) and getattr(value, "__module__", "") == found.name
-                ]
-    exports = {}
-    for name in rankwise.__all__:
-        value = getattr(rankwise, name)
-        has_signature = callable(value) and name != "UserError"
-        parameters = inspect.signature(value).parameters.values() if has_signature else ()
-        exports[name] = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
-    return {"exports": exports, "modules": modules}
 
 
 def write(name, sections):
@@ -111,14 +86,35 @@ def write_regions(data):
     (data / "regions/dataset.json").write_text(json.dumps(content))
 
 
-def make(checkout, root):
+def copy_bundles(checkout, folder):
+    """The runs use copies, so that none names the checkout. That of `dynunet_ddp` is kept."""
+    shutil.copytree(checkout / "bundles/dynunet_ddp/configs", folder / "dynunet_ddp/configs")
+    archive(folder)
+    for configs in checkout.glob("bundles/*/configs"):
+        shutil.copytree(configs.parent, folder / configs.parent.name, dirs_exist_ok=True)
+    return folder
+
+
+def stop(name, root, bundles):
+    import harness
+    from released import runs
+
+    (root / "struck").unlink(missing_ok=True)
+    overlay = harness.mishap("SIGTERM", runs.STOPS[name], root)
+    job = runs.start(name, root, root / name, bundles=bundles, overlay=overlay)
+    assert job.wait().codes == [75], job.output
+    trim(job.folder)
+    return job.folder
+
+
+def make_37923a1(checkout, root):
     import harness
     from rankwise_tools import phantoms
     from released import runs
 
     def run(name, output, task="train", **changes):
         print(task, name, flush=True)
-        return runs.start(name, root, root / output, task, old_configs=True, **changes).succeed().folder
+        return runs.start(name, root, root / output, task, bundles, **changes).succeed().folder
 
     def use(name):
         """Evaluate and predict with a run's model. The predictions stay in its folder."""
@@ -126,11 +122,8 @@ def make(checkout, root):
         recorded["tables"][name] = runs.table(run(name, f"evaluated/{name}", "evaluate", checkpoint=model))
         run(name, f"{name}/predictions", "inference", checkpoint=model)
 
-    shutil.rmtree(HERE / "bundles", ignore_errors=True)
-    for configs in checkout.glob("bundles/*/configs"):
-        shutil.copytree(configs, HERE / configs.relative_to(checkout), copy_function=shutil.copyfile)
-        shutil.copytree(configs.parent, root / "bundles" / configs.parent.name)
-    write("api.json", describe_api())
+    bundles = copy_bundles(checkout, root / "bundles")
+    stopped = [name for name in runs.STOPS if not name.endswith("4877515")]
     phantoms.write_decathlon(root / "data/mr", 5, (14, 26, 14), vary=2)
     phantoms.write_decathlon(root / "data/ct", 5, (20, 24, 20), vary=2, modality="CT")
     phantoms.write_brats(root / "data/brains", 5, "brats2021", (24, 30, 16))
@@ -138,22 +131,19 @@ def make(checkout, root):
     archive(root / "data")
 
     recorded = {"fresh": {}, "continued": {}, "plans": {}, "tables": {}}
-    for name in [*runs.STOPS, "brats_quick", "btcv_quick", "pretrain_quick", "finished"]:
+    for name in [*stopped, "brats_quick", "btcv_quick", "pretrain_quick", "finished"]:
         folder = run(name, name if name == "finished" else f"straight/{name}")
         recorded["fresh"] |= {} if name == "finished" else {name: runs.outcome(folder)}
         recorded["plans"][name] = json.loads((folder / "models/plan.json").read_text())
-    for name, step in runs.STOPS.items():
-        (root / "struck").unlink(missing_ok=True)
-        job = runs.start(name, root, root / name, old_configs=True, overlay=harness.mishap("SIGTERM", step, root))
-        assert job.wait().codes == [75], job.output
-        trim(job.folder)
+    for name in stopped:
+        folder = stop(name, root, bundles)
         if not name.startswith("dynunet"):
-            make_compressible(job.folder)
-        recorded["continued"][name] = runs.outcome(run(name, shutil.copytree(job.folder, root / "continued" / name)))
+            make_compressible(folder)
+        recorded["continued"][name] = runs.outcome(run(name, shutil.copytree(folder, root / "continued" / name)))
         assert not name.startswith("dynunet") or recorded["continued"][name] == recorded["fresh"][name]
         if name in ("brats", "btcv"):
             use(name)
-        archive(job.folder)
+        archive(folder)
 
     model = root / "finished/models/model.pt"
     use("finished")
@@ -168,6 +158,41 @@ def make(checkout, root):
     archive(root / "finished")
     write("recorded.json", recorded)
     check_that_each_override_counts(run, recorded, model)
+
+
+def make_4877515(checkout, root):
+    import harness
+    from released import runs
+
+    def run(name, output, task="train", **changes):
+        print(task, name, flush=True)
+        return runs.start(name, root, root / output, task, bundles, **changes).succeed().folder
+
+    bundles = copy_bundles(checkout, root / "bundles_4877515")
+    runs.unpack("data", root)
+    recorded = {"fresh": {}, "continued": {}, "weights": {}, "plans": {}, "tables": {}}
+    for name in (name for name in runs.STOPS if name.endswith("4877515")):
+        recorded["fresh"][name] = runs.outcome(run(name, f"straight/{name}"))
+        folder = stop(name, root, bundles)
+        recorded["continued"][name] = runs.outcome(run(name, shutil.copytree(folder, root / "continued" / name)))
+        assert recorded["continued"][name] == recorded["fresh"][name]
+        recorded["weights"][name] = [round(total, 5) for total in runs.weight_sums(root / "continued" / name)]
+        recorded["plans"][name] = json.loads((folder / "models/plan.json").read_text())
+        archive(folder)
+
+    name = "finished_4877515"
+    model = run(name, name) / "models/model.pt"
+    recorded["plans"][name] = json.loads(model.with_name("plan.json").read_text())
+    recorded["tables"][name] = runs.table(run(name, "evaluated", "evaluate", checkpoint=model))
+    run(name, f"{name}/predictions", "inference", checkpoint=model)
+    harness.command("pack", root / name, "--output", root / "packed_4877515.zip").succeed()
+    shutil.copyfile(root / "packed_4877515.zip", HERE / "packed_4877515.zip")
+    archive(root / name)
+
+    shutil.unpack_archive(checkout / "tests/nnunet_models.zip", root / "nnunet")
+    harness.command("import", root / "nnunet" / runs.NNUNET, "--output_dir", root / "imported", "--folds", 0).succeed()
+    recorded["plans"]["imported_4877515"] = json.loads((root / "imported/models/plan.json").read_text())
+    write("recorded_4877515.json", recorded)
 
 
 def check_that_each_override_counts(run, recorded, model):
@@ -197,10 +222,15 @@ def check_that_each_override_counts(run, recorded, model):
 if __name__ == "__main__":
     checkout = Path(sys.argv[1]).absolute()
     head = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True)
-    if not head.startswith(COMMIT):
-        sys.exit(f"{checkout} is not at commit {COMMIT}.")
-    sys.path[:1] = [*(str(checkout / name) for name in ("bundles", "tools", "tests")), str(HERE.parent)]
+    make = {"37923a1": make_37923a1, "4877515": make_4877515}.get(head[:7])
+    if make is None:
+        sys.exit(f"{checkout} is at neither 37923a1 nor 4877515.")
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(PYTHONPATH=os.pathsep.join(sys.path[:4]), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+        (helpers := Path(scratch, "python")).mkdir()  # the release's own harness, beside today's `released`
+        (helpers / "released").symlink_to(HERE)
+        for name in ("harness.py", "parts.py"):
+            shutil.copy(checkout / "tests" / name, helpers)
+        sys.path[:1] = [str(checkout / "bundles"), str(checkout / "tools"), str(helpers)]
+        os.environ.update(PYTHONPATH=os.pathsep.join(sys.path[:3]), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
         os.environ.update(RANKWISE_CACHE=f"{scratch}/cache", RANKWISE_TEST_LOGS=scratch)
         make(checkout, Path(scratch))

@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Events
 
 import harness
 
@@ -23,6 +24,9 @@ MASK_TOLERANCE = 1e-3
 DYNUNET = {"epochs": 2, "steps_per_epoch": 5, "global_batch_size": 4, "network_def#filters": [4, 8, 8, 8, 8, 8]}
 SWIN = {"epochs": 2, "steps_per_epoch": 3, "global_batch_size": 2, "feature_size": 12, "patch_size": [32, 64, 32]}
 ONE_EPOCH = {"quick": True, "epochs": 1, "steps_per_epoch": 3, "global_batch_size": 2}
+NARROW = {**DYNUNET, "network_def#filters": [2, 4, 4, 4, 4, 4]}
+AVERAGED = {**NARROW, "epochs": 6, "steps_per_epoch": 10, "ema_decay": 0.8, "patience": 2, "batch_scale": 2}
+FINISHED = {**DYNUNET, "quick": True, "steps_per_epoch": 40, "learning_rate": 0.02}
 
 # Overrides by the released ids. `make.py` checks that leaving out any one of them changes the outcome.
 OVERRIDES = {
@@ -73,7 +77,7 @@ INFERENCE_OVERRIDES = {
     "postprocessing#transforms#1#classes": ["organ", "lesion"],
 }
 
-# name: (bundle, data, flags)
+# name: (bundle, data, flags). A name with no commit in it is of 37923a1.
 RUNS = {
     "dynunet": ("dynunet_ddp", "mr", DYNUNET),
     "dynunet_quick": ("dynunet_ddp", "mr", {**DYNUNET, "quick": True}),
@@ -84,22 +88,31 @@ RUNS = {
     "brats_quick": ("swin_unetr_brats", "brains", ONE_EPOCH),
     "btcv_quick": ("swin_unetr_btcv", "ct", ONE_EPOCH),
     "pretrain_quick": ("swin_unetr_pretrain", "ct/imagesTr", ONE_EPOCH),
-    "finished": ("dynunet_ddp", "mr", {**DYNUNET, "quick": True, "steps_per_epoch": 40, "learning_rate": 0.02}),
+    "finished": ("dynunet_ddp", "mr", FINISHED),
     "fine_tuned": ("dynunet_ddp", "mr", {"epochs": 1, "steps_per_epoch": 3, "global_batch_size": 2, "seed": 1}),
     "overridden": ("dynunet_ddp", "mr", DYNUNET),
+    "dynunet_4877515": ("dynunet_ddp", "mr", NARROW),
+    "averaged_4877515": ("dynunet_ddp", "mr", AVERAGED),
+    "quick_4877515": ("dynunet_ddp", "mr", {**NARROW, "quick": True}),
+    "finished_4877515": ("dynunet_ddp", "mr", FINISHED),
 }
 # The step after which each run was stopped: in the second epoch, after one validation.
 STOPS = {"dynunet": 7, "dynunet_quick": 7, "dynunet_regions": 7, "brats": 4, "btcv": 4, "pretrain": 4}
+STOPS |= {"dynunet_4877515": 7, "averaged_4877515": 7, "quick_4877515": 7}
+# In `nnunet_models.zip`, the model whose imported plan is recorded.
+NNUNET = "results/Dataset001_Thick/nnUNetTrainer__nnUNetPlans__3d_fullres"
 IMAGES = {"mr": "mr/imagesTr", "ct": "ct/imagesTr", "brains": "brains"}
 
 
-def start(name, root, output, task="train", old_configs=False, **changes):
-    """Start a task with the bundle and data of one of `RUNS`. `root` holds `data`, and `bundles` for `old_configs`."""
+def start(name, root, output, task="train", bundles=None, overlay=None, **changes):
+    """Start a task of one of `RUNS`, on the data in `root`. `bundles` is a folder with copies of the bundles."""
     bundle, data, flags = RUNS[name]
-    flags = {**flags, "val_interval": 1} if task == "train" else {}
+    flags = {"precision": "fp32", **({**flags, "val_interval": 1} if task == "train" else {}), **changes}
     data = root / "data" / (IMAGES[data] if task == "inference" else data)
-    bundle = root / "bundles" / bundle if old_configs else bundle
-    return harness.start(task, data, output, bundle=bundle, **{"precision": "fp32", **flags, **changes})
+    overlay = dict(overlay or {})
+    if name == "averaged_4877515" and task == "train":
+        overlay["+train#handlers"] = [{"_target_": "released.runs.CountSteps"}, *overlay.get("+train#handlers", [])]
+    return harness.start(task, data, output, bundle=bundles / bundle if bundles else bundle, overlay=overlay, **flags)
 
 
 def unpack(name, root):
@@ -120,6 +133,11 @@ def outcome(folder):
         "validated": [[record["step"], record["epoch"], record["cases"]] for record in validations],
         "scores": [score for record in validations for score in record.get("dice", {"": record.get("loss")}).values()],
     }
+
+
+def weight_sums(folder):
+    """Of each tensor in the last model. Unlike the losses, they show an average of the weights."""
+    return [float(tensor.sum()) for tensor in torch.load(folder / "models/model_final.pt", weights_only=True).values()]
 
 
 def differences(ours, theirs):
@@ -158,3 +176,23 @@ class NoteBatches:
         if type(module).__name__ == "DynUNet":
             with open(self.path, "a") as file:
                 print(len(inputs[0]), file=file)
+
+
+class CountSteps:
+    """A handler with a state, which it prints at the end."""
+
+    def __init__(self):
+        self.steps = 0
+
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.count)
+        engine.add_event_handler(Events.COMPLETED, lambda: print(f"Counted {self.steps} steps.", flush=True))
+
+    def count(self):
+        self.steps += 1
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]

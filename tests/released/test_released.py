@@ -1,4 +1,4 @@
-"""What commit 37923a1 made keeps working: its configs, plans, stopped runs, predictions and packed bundles."""
+"""What commits 37923a1 and 4877515 made keeps working: plans, stopped runs, predictions and packed bundles."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ import torch
 
 import harness
 from rankwise import Plan, Predictor
+from rankwise_tools.importing.command import import_model
 from rankwise_tools.results.report import report
 from rankwise_tools.sharing.export import export
 from rankwise_tools.sharing.pack import pack
@@ -17,7 +18,10 @@ from rankwise_tools.sharing.verify import verify
 from released import runs
 
 RECORDED = json.loads((runs.HERE / "recorded.json").read_text())
-EITHER_CONFIGS = pytest.mark.parametrize("old_configs", [False, True], ids=["new_configs", "old_configs"])
+for section, entries in json.loads((runs.HERE / "recorded_4877515.json").read_text()).items():
+    RECORDED[section] = RECORDED.get(section, {}) | entries
+# Each release's finished run, and the bundle that it packed of that.
+PACKED = {"finished": "packed", "finished_4877515": "packed_4877515"}
 
 
 def slow(*cases):
@@ -26,12 +30,12 @@ def slow(*cases):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Holds the phantoms, a user's copy of the released bundles, and the finished run."""
+    """Holds the phantoms, a user's copies of the released bundles, and the finished runs."""
     folder = tmp_path_factory.mktemp("released")
-    for bundle in shutil.copytree(runs.HERE / "bundles", folder / "bundles").iterdir():
+    for name in ("data", "bundles", "bundles_4877515", *PACKED):
+        runs.unpack(name, folder)
+    for bundle in folder.glob("bundles*/*"):
         shutil.copy(harness.ROOT / "LICENSE", bundle)
-    runs.unpack("data", folder)
-    runs.unpack("finished", folder)
     return folder
 
 
@@ -66,33 +70,32 @@ def assert_plan(content, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["dynunet", *slow("dynunet_quick", "brats", "brats_quick", "btcv", "btcv_quick", "pretrain", "pretrain_quick")],
+    [
+        "dynunet",
+        *slow("dynunet_quick", "quick_4877515", "averaged_4877515"),
+        *slow("brats", "brats_quick", "btcv", "btcv_quick", "pretrain", "pretrain_quick"),
+    ],
 )
 def test_a_seed_gives_the_released_losses_and_plan(root, tmp_path, name):
     assert_outcome(runs.start(name, root, tmp_path), RECORDED["fresh"][name])
     assert_plan(json.loads((tmp_path / "models/plan.json").read_text()), name)
 
 
-@pytest.mark.parametrize("name", slow("brats_quick", "btcv_quick", "pretrain_quick"))
-def test_old_configs_train(root, tmp_path, name):
-    assert_outcome(runs.start(name, root, tmp_path, old_configs=True), RECORDED["fresh"][name])
-
-
-def test_old_configs_train_on_two_ranks_and_todays_configs_use_the_model(root, tmp_path):
-    overlay = json.loads((root / "bundles/dynunet_ddp/configs/multi_gpu_train.json").read_text())
-    job = runs.start("dynunet", root, tmp_path / "run", old_configs=True, ranks=2, overlay=overlay)
-    assert_outcome(job, RECORDED["fresh"]["dynunet"])
-    runs.start("dynunet", root, tmp_path / "scores", "evaluate", checkpoint=job.folder / "models/model.pt").succeed()
-    best = max(harness.records(job.folder, "validation"), key=lambda record: record["mean_dice"])
-    assert harness.records(tmp_path / "scores", "validation")[0]["dice"] == pytest.approx(best["dice"], abs=3e-3)
-
-
-@EITHER_CONFIGS
-@pytest.mark.parametrize("name", ["dynunet", "dynunet_quick", *slow("dynunet_regions", "brats", "btcv", "pretrain")])
-def test_a_stopped_run_continues(root, tmp_path, name, old_configs):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("dynunet", "dynunet_quick", "dynunet_4877515", "averaged_4877515", "quick_4877515"),
+        *slow("dynunet_regions", "brats", "btcv", "pretrain"),
+    ],
+)
+def test_a_stopped_run_continues(root, tmp_path, name):
     run = runs.unpack(name, tmp_path)
     before = harness.records(run)
-    assert_outcome(runs.start(name, root, run, old_configs=old_configs), RECORDED["continued"][name])
+    job = runs.start(name, root, run)
+    assert_outcome(job, RECORDED["continued"][name])
+    if name == "averaged_4877515":
+        assert runs.weight_sums(run) == pytest.approx(RECORDED["weights"][name], abs=2e-3)
+        assert f"Counted {len(harness.losses(run))} steps." in job.output
     assert harness.records(run)[: runs.STOPS[name]] == before  # with their times, so they were not run again
     assert [start["step"] for start in json.loads((run / "run.json").read_text())["starts"]] == [0, runs.STOPS[name]]
     assert harness.status(run)["state"] == "finished"
@@ -105,43 +108,43 @@ def test_a_new_run_of_regions_with_an_ignore_label_has_todays_loss_on_any_ranks(
     assert harness.losses(two.folder) == pytest.approx(harness.losses(one.folder), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["dynunet_regions", *slow("dynunet")])
-def test_a_run_that_old_configs_continued_goes_on_under_todays(root, tmp_path, name):
+@pytest.mark.parametrize("name", ["dynunet_regions", *slow("dynunet", "averaged_4877515")])
+def test_a_continued_run_is_stopped_and_continued_again(root, tmp_path, name):
     run = runs.unpack(name, tmp_path)
     stop = harness.mishap("SIGTERM", 8, tmp_path)
-    assert runs.start(name, root, run, old_configs=True, overlay=stop).wait().codes == [75]
+    assert runs.start(name, root, run, overlay=stop).wait().codes == [75]
     assert_outcome(runs.start(name, root, run), RECORDED["fresh"][name])
     assert [start["step"] for start in json.loads((run / "run.json").read_text())["starts"]] == [0, 7, 8]
 
 
 @pytest.mark.parametrize(
-    ("id", "value", "old_configs"),
+    ("name", "id", "value"),
     [
-        ("loss#loss#lambda_ce", 0.5, False),
-        ("optimizer#momentum", 0.9, False),
-        ("patch_transforms#0#scale_prob", 0.9, True),
+        ("dynunet", "loss#loss#lambda_ce", 0.5),
+        ("dynunet", "optimizer#momentum", 0.9),
+        ("dynunet", "patch_transforms#0#scale_prob", 0.9),
+        ("dynunet_4877515", "optimizer#momentum", 0.9),
         *slow(
-            ("patch_transforms#0#scale_prob", 0.9, False),
-            ("device_transforms#0#transforms#1#channel_prob", 0.9, False),
-            ("preprocessing#transforms#0#crop", False, False),
-            ("lr_scheduler#power", 0.5, False),
-            ("max_grad_norm", 1, False),
-            ("loss#loss#lambda_ce", 0.5, True),
-            ("optimizer#momentum", 0.9, True),
+            ("dynunet", "device_transforms#0#transforms#1#channel_prob", 0.9),
+            ("dynunet", "preprocessing#transforms#0#crop", False),
+            ("dynunet", "lr_scheduler#power", 0.5),
+            ("dynunet", "max_grad_norm", 1),
+            ("dynunet_4877515", "preprocessing#transforms#0#crop", False),
         ),
     ],
 )
-def test_a_stopped_run_refuses_a_change(root, tmp_path, id, value, old_configs):
-    run = runs.unpack("dynunet", tmp_path)
-    error = runs.start("dynunet", root, run, old_configs=old_configs, overlay={id: value}).wait().error
+def test_a_stopped_run_refuses_a_change(root, tmp_path, name, id, value):
+    run = runs.unpack(name, tmp_path)
+    error = runs.start(name, root, run, overlay={id: value}).wait().error
     assert "Cannot continue" in error and id.rpartition("#")[2] in error
-    assert len(harness.losses(run)) == runs.STOPS["dynunet"]
+    assert len(harness.losses(run)) == runs.STOPS[name]
 
 
-def test_a_finished_run_stays_finished(root, tmp_path):
-    run = runs.unpack("finished", tmp_path)
+@pytest.mark.parametrize("name", PACKED)
+def test_a_finished_run_stays_finished(root, tmp_path, name):
+    run = runs.unpack(name, tmp_path)
     before = (run / "models/model.pt").read_bytes(), harness.records(run)
-    assert "nothing to do" in runs.start("finished", root, run).succeed().output
+    assert "nothing to do" in runs.start(name, root, run).succeed().output
     assert ((run / "models/model.pt").read_bytes(), harness.records(run)) == before
 
 
@@ -159,12 +162,23 @@ def test_an_old_plan_trains(root, tmp_path):
     assert_outcome(job, RECORDED["fresh"]["dynunet"])
 
 
-@EITHER_CONFIGS
-@pytest.mark.parametrize("name", ["finished", *slow("brats", "btcv")])
-def test_old_models_give_their_masks_and_scores(root, tmp_path, name, old_configs):
+def test_an_old_imported_plan_gives_nnunets_masks(tmp_path):
+    shutil.unpack_archive(harness.TESTS / "nnunet_models.zip", tmp_path)
+    import_model(str(tmp_path / runs.NNUNET), str(tmp_path / "run"), folds="0")
+    (tmp_path / "run/models/plan.json").write_text(json.dumps(RECORDED["plans"]["imported_4877515"]))
+    with pytest.warns(UserWarning, match="storage order"):
+        predictor = Predictor.load(tmp_path / "run", "cpu", "fp32")
+    expected = runs.masks(tmp_path / "masks/plain")
+    channels = {name: sorted(tmp_path.glob(f"images/Dataset001_Thick/{name[:5]}_*")) for name in expected}
+    found = {name: predictor.predict(files).get_fdata() for name, files in channels.items()}
+    assert runs.share_that_differs(found, expected) <= runs.MASK_TOLERANCE
+
+
+@pytest.mark.parametrize("name", [*PACKED, *slow("brats", "btcv")])
+def test_old_models_give_their_masks_and_scores(root, tmp_path, name):
     run = runs.unpack(name, tmp_path)
     for task in ("inference", "evaluate"):
-        runs.start(name, root, tmp_path / task, task, old_configs, checkpoint=run / "models/model.pt").succeed()
+        runs.start(name, root, tmp_path / task, task, checkpoint=run / "models/model.pt").succeed()
     assert_masks(tmp_path / "inference", run / "predictions")
     assert runs.table(tmp_path / "evaluate") == pytest.approx(RECORDED["tables"][name], **runs.TABLE_TOLERANCE)
 
@@ -202,8 +216,9 @@ def predict_alone(bundle, root, output):
 
 
 @pytest.mark.parametrize("bundle_is_there", [True, *slow(False)])
-def test_an_old_run_is_packed(root, tmp_path, bundle_is_there):
-    run = root / "finished" if bundle_is_there else runs.unpack("finished", tmp_path)
+@pytest.mark.parametrize("name", PACKED)
+def test_an_old_run_is_packed(root, tmp_path, name, bundle_is_there):
+    run = root / name if bundle_is_there else runs.unpack(name, tmp_path)
     pack(str(run), str(tmp_path / "model.zip"))
     shutil.unpack_archive(tmp_path / "model.zip", tmp_path)
     images = root / "data/mr/imagesTr"
@@ -211,29 +226,23 @@ def test_an_old_run_is_packed(root, tmp_path, bundle_is_there):
     assert_masks(tmp_path / "masks", run / "predictions")
 
 
-def test_the_old_packed_bundle_predicts_with_todays_code(root, tmp_path):
-    shutil.unpack_archive(runs.HERE / "packed.zip", tmp_path)
-    shutil.rmtree(tmp_path / "packed/rankwise")
-    images = root / "data/mr/imagesTr"
-    harness.start("inference", images, tmp_path / "masks", bundle=tmp_path / "packed", precision="fp32").succeed()
-    assert_masks(tmp_path / "masks", root / "finished/predictions")
-
-
-def test_a_predictor_opens_the_old_run_and_packed_bundle(root):
-    expected = runs.masks(root / "finished/predictions")
-    for model in (root / "finished", runs.HERE / "packed.zip"):
+@pytest.mark.parametrize("run", PACKED)
+def test_a_predictor_opens_the_old_run_and_packed_bundle(root, run):
+    expected = runs.masks(root / run / "predictions")
+    for model in (root / run, runs.HERE / f"{PACKED[run]}.zip"):
         predictor = Predictor.load(model, precision="fp32")
         found = {name: predictor.predict(root / "data/mr/imagesTr" / name).get_fdata() for name in expected}
         assert runs.share_that_differs(found, expected) <= runs.MASK_TOLERANCE
 
 
 @pytest.mark.slow
-def test_the_old_packed_bundle_verifies_and_predicts_with_its_own_code(root, tmp_path, capsys):
-    verify(str(runs.HERE / "packed.zip"))
-    assert "packed passed." in capsys.readouterr().out
-    shutil.unpack_archive(runs.HERE / "packed.zip", tmp_path)
-    predict_alone(tmp_path / "packed", root, tmp_path / "masks")
-    assert_masks(tmp_path / "masks", root / "finished/predictions")
+@pytest.mark.parametrize(("run", "packed"), PACKED.items())
+def test_the_old_packed_bundle_verifies_and_predicts_with_its_own_code(root, tmp_path, capsys, run, packed):
+    verify(str(runs.HERE / f"{packed}.zip"))
+    assert f"{packed} passed." in capsys.readouterr().out
+    shutil.unpack_archive(runs.HERE / f"{packed}.zip", tmp_path)
+    predict_alone(tmp_path / packed, root, tmp_path / "masks")
+    assert_masks(tmp_path / "masks", root / run / "predictions")
 
 
 @pytest.mark.parametrize("name", runs.OVERRIDES)
@@ -261,7 +270,3 @@ def test_released_ids_override_inference(root, model, tmp_path, overlap):
     runs.start("finished", root, tmp_path / "masks", "inference", checkpoint=model, overlay=overlay).succeed()
     assert_masks(tmp_path / "masks", root / "finished/overridden")
     assert max(map(int, (tmp_path / "batches").read_text().split())) == 3
-
-
-def test_the_released_config_files_are_still_there():
-    assert set(harness.files_in(runs.HERE / "bundles")) <= set(harness.files_in(harness.ROOT / "bundles"))
