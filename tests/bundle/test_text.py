@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -168,7 +169,7 @@ def test_a_module_without_such_a_class_is_not_imported(target, received):
     source = "from pathlib import Path\nclass Plain(Path): pass\ndef make(): pass\nRound = Round.Round\n"
     Path("mine.py").write_text(MARK + source)
     plan = Plan.beside(received / "models/model.pt")
-    plan.network["_target_"], plan.chain = target, [{"_target_": target}]
+    plan = replace(plan, chain=[{"_target_": target}]).with_network(_target_=target)
     for build in (build_network, Preprocessing.of):
         with pytest.raises(UserError, match="PYTHONPATH"):
             build(plan)

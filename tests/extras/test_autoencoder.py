@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -166,7 +167,7 @@ def test_fine_tuning_resumes_exactly_and_only_with_its_own_start(pretrained, tun
 @pytest.mark.slow
 def test_pretraining_can_take_the_plan_of_the_labelled_data(tuned, dataset, tmp_path):
     plan = Plan.load(tuned / "models/plan.json")
-    plan.spacing, plan.network["heads"] = [1.25] * 3, len(plan.network["strides"]) - 1
+    plan = replace(plan, spacing=[1.25] * 3).with_network(heads=len(plan.network["strides"]) - 1)
     plan.save(tmp_path / "plan.json")
     run = pretrain(dataset, tmp_path / "run", plan=tmp_path / "plan.json", epochs=1).succeed().folder
     saved = Plan.load(run / "models/plan.json")

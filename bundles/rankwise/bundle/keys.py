@@ -54,7 +54,7 @@ def check(config: ConfigParser, given: Collection[str]) -> list[str]:
         shown, key = id.replace("::", "#"), id.rpartition("::")[2]
         if id in specs:
             if id in overridden:  # an overlay such as quick.json may serve several tasks
-                remedy = f", or give $@options.{id} to your component" * (id in READ_BY_CONFIGS)
+                remedy = f", or give $@options.{id} to your component" if id in READ_BY_CONFIGS else ""
                 raise UserError(f"Option {id} does nothing in these config files. Leave it out{remedy}.")
         elif id in opening.ZOO_IDS:
             raise UserError(f"{shown} does nothing, since {opening.ZOO_IDS[id].replace('::', '#')} is set. Keep one.")

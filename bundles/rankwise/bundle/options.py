@@ -12,11 +12,11 @@ from typing import Any
 from fire.parser import DefaultParseValue
 from jsonschema import Draft202012Validator
 
-from rankwise import schema
+from rankwise import migrations, schema
 from rankwise.bundle import keys, opening, parser
 from rankwise.errors import UserError
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import presets, quick
+from rankwise.segmentation.plan import presets
 
 WORDS = {**opening.WORDS, "none": None}
 
@@ -44,7 +44,7 @@ def read_options(**given: Any) -> Options:
     if values["gpu_memory_gb"] == "auto":
         values["gpu_memory_gb"] = presets.MEMORY_GB.get(values["preset"], presets.DEFAULT_MEMORY_GB)
     if values["quick_plan"] == "auto":
-        values["quick_plan"] = quick.as_begun(Path(values["output_dir"] or "."))
+        values["quick_plan"] = migrations.quick_plan(Path(values["output_dir"] or "."))
     amp, precision = values["amp"], values["precision"]
     if amp is not None and precision != "auto" and amp == (precision == "fp32"):
         raise UserError(f"amp is {json.dumps(amp)}, but precision is {precision}. Leave one of them out.")

@@ -10,7 +10,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 from monai.utils import ensure_tuple
 
-from rankwise.described import as_json, values_of
+from rankwise.described import as_json
 
 
 def _callers(module: str, *functions: str) -> Iterator[FrameType]:
@@ -57,12 +57,6 @@ def parse_again(config: ConfigParser, keep: Collection[str]) -> None:
     config.ref_resolver.resolved_content.update({id: built[id] for id in keep if id in built})
 
 
-def rebuild(config: ConfigParser, stale: str, keep: Collection[str]) -> None:
-    """`parse_again`, if `stale` has been built."""
-    if stale in config.ref_resolver.resolved_content:
-        parse_again(config, keep)
-
-
 def described(config: ConfigParser, id: str) -> Any:
     """The config of something already built, with references followed and each expression beside its value."""
     raw = config.get(id)
@@ -74,12 +68,6 @@ def described(config: ConfigParser, id: str) -> Any:
         return described(config, raw[1:])
     value = as_json(config.ref_resolver.resolved_content.get(id, raw))
     return {"_expression_": raw, "_value_": value} if isinstance(raw, str) and raw.startswith("$") else value
-
-
-def resolved_config(id: str) -> Any:
-    """The same with only the values, from the current parser."""
-    config = current()
-    return config and values_of(described(config, id))
 
 
 def provenance() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -40,9 +41,7 @@ def scan(root):
 def predictor(root):
     """With a plan of today's format."""
     folder = shutil.copytree(root / "finished/models", root / "today")
-    plan = Plan.load(folder / "plan.json")
-    plan.unitless_spacing = None
-    plan.save(folder / "plan.json")
+    replace(Plan.load(folder / "plan.json"), unitless_spacing=None).save(folder / "plan.json")
     return rankwise.Predictor.load(folder / "model.pt", "cpu", "fp32")
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from rankwise.segmentation.data.survey import QUANTILE_LEVELS, Record
 from rankwise.segmentation.plan.build import build_network
 from rankwise.segmentation.plan.nnunet import NnUNetRules, normalization, pooled_intensity
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.plan.planner import are_sided
+from rankwise.segmentation.plan.planner import sided
 
 GEOMETRIES = json.loads((harness.TESTS / "nnunet_plans.json").read_text())
 
@@ -68,7 +69,7 @@ def test_normalisation_goes_by_channel_name_and_by_how_much_is_cropped():
 
 
 @pytest.mark.parametrize(
-    ("names", "sided"),
+    ("names", "is_sided"),
     [
         (["left atrium"], True),
         (["kidney_right", "liver"], True),
@@ -79,8 +80,8 @@ def test_normalisation_goes_by_channel_name_and_by_how_much_is_cropped():
         (["bright spot", "Anterior"], False),
     ],
 )
-def test_sided_names(names, sided):
-    assert are_sided(names) is sided
+def test_sided_names(names, is_sided):
+    assert bool(sided(names)) is is_sided
 
 
 @pytest.mark.parametrize(
@@ -106,8 +107,7 @@ def test_a_plan_reads_back_as_it_was_saved(tmp_path):
 
 
 def test_a_plan_can_call_nothing_but_a_network(tmp_path):
-    plan = plan_for(GEOMETRIES["heart"])
-    plan.network = {"_target_": "os.mkdir", "path": str(tmp_path / "made")}
+    plan = replace(plan_for(GEOMETRIES["heart"]), network={"_target_": "os.mkdir", "path": str(tmp_path / "made")})
     with pytest.raises(UserError, match="not an importable"):
         build_network(plan)
     assert not (tmp_path / "made").exists()
@@ -115,8 +115,7 @@ def test_a_plan_can_call_nothing_but_a_network(tmp_path):
 
 def test_an_edited_plan_is_followed(dataset, reference_run, tmp_path):
     plan = Plan.load(shutil.copy(reference_run / "models/plan.json", tmp_path / "plan.json"))
-    plan.spacing, plan.patch_size = [2.0, 2.0, 1.0], [8, 16, 16]
-    plan.save(tmp_path / "plan.json")
+    replace(plan, spacing=[2.0, 2.0, 1.0], patch_size=[8, 16, 16]).save(tmp_path / "plan.json")
     harness.train(dataset, tmp_path / "run", plan=tmp_path / "plan.json", epochs=1).succeed()
     used = Plan.load(tmp_path / "run/models/plan.json")
     assert (used.spacing, used.patch_size) == ([2, 2, 1], [8, 16, 16])

@@ -1,6 +1,7 @@
 """`quick_plan` trades resolution for field of view, by what the data can spare."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,8 +72,8 @@ def test_a_large_case_gets_residual_blocks(thickness):
 def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, probability):
     config = ConfigParser.load_config_files(harness.configs(quick=True))
     config["options"] = read_options(quick_plan=quick_plan)
-    config["active_plan"] = plan(record([side] * 3, [1.0] * 3, 20), quick_plan=quick_plan)
-    config["active_plan"].data["cases"] = cases
+    planned = plan(record([side] * 3, [1.0] * 3, 20), quick_plan=quick_plan)
+    config["active_plan"] = replace(planned, data={"cases": cases})
     value = ConfigParser(config).get_parsed_content
     assert value("network_def#filters")[0] == width
     assert value("patch_transforms#0#rotation_prob") == value("patch_transforms#0#scale_prob") == probability

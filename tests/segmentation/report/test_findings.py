@@ -1,6 +1,7 @@
 """Saying why a run is poor."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +23,7 @@ def labels_of(*names):
 
 def found(pairs, labels, mirror_axes=(), undrawn=()):
     plan = Plan("dynunet_ddp", ["MR"], labels, "RAS", None, "cubic", [{"scheme": "zscore"}], [8] * 3, 2, {})
-    plan.mirror_axes = list(mirror_axes)
+    plan = replace(plan, mirror_axes=list(mirror_axes))
     cases = [mistakes.examine(f"case{at}", *pair, labels, AFFINE, undrawn) for at, pair in enumerate(pairs)]
     return {one.kind: one for one in findings.of_cases(cases, plan, SimpleNamespace(largest_component=None))}
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -92,8 +93,7 @@ def test_masks_equal_nnunets(masks, recorded, tmp_path):
 def test_only_an_imported_plan_has_the_format_that_earlier_releases_refuse(model, tmp_path):
     path = imported(model, tmp_path / "run", folds="0") / "models/plan.json"
     assert json.loads(path.read_text())["format_version"] == 3
-    plan = Plan.load(path)
-    plan.imported, plan.window_placement, plan.orientation = None, "centred", "RAS"
+    plan = replace(Plan.load(path), imported=None, window_placement="centred", orientation="RAS")
     assert plan.to_json()["format_version"] == 2 and "imported" not in plan.to_json()
 
 
@@ -285,7 +285,7 @@ def test_fine_tuning_keeps_the_axes_and_a_spacing_that_is_near(spacing, expected
     source = Plan.beside(imported(model, tmp_path / "run", folds="0") / "models/model.pt")
     labels, rules = Labels.of_dataset({}, [0, 1]), [{"scheme": "zscore"}]
     plan = Plan("dynunet_ddp", ["MR"], labels, "RAS", spacing, "cubic", rules, [32, 48, 8], 2, {}, mirror_axes=[1, 2])
-    finetuning.follow(plan, source, "LIA")
+    plan = finetuning.follow(plan, source, "LIA")
     assert (plan.orientation, plan.spacing, plan.mirror_axes, plan.normalization) == ("LIA", expected, [1, 2], rules)
     assert plan.patch_size == (source.patch_size if expected == source.spacing else [32, 8, 48])
 

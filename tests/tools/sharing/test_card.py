@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,7 +102,7 @@ class Falling:
 def test_cases_are_counted_by_fold(reference_run):
     (model,), (other,) = find_models(str(reference_run)), find_models(str(reference_run))
     assert recipe.cases_trained_on([model, other]) == "8 by each of the 2 folds"
-    other.plan.data["fold"] = "all"
+    other.plan = replace(other.plan, data={**other.plan.data, "fold": "all"})
     assert recipe.cases_trained_on([other]) == "10"
     model.folder = reference_run / "models"
     assert recipe.cases_trained_on([model]) == "not recorded; at most 10"

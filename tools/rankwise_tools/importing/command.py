@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -70,9 +70,10 @@ def import_model(
         folder = folders.find_model(root, configuration, model)
         checkpoints = folders.find_checkpoints(folder, wanted, checkpoint)
         plan, weights = _read(folder, checkpoints, configuration)
-        notes = [*_settle_order(plan, folder, order)]
+        plan, notes = _settle_order(plan, folder, order)
         if switch("postprocessing", postprocessing):
-            notes += _settle_postprocessing(plan, folders.find_postprocessing(folder, list(checkpoints)))
+            saved = folders.find_postprocessing(folder, list(checkpoints))
+            plan = replace(plan, largest_component=_largest_component(plan, saved))
         licence = folders.licence_text(folder, root)
     schema.validate(plan.to_json(), "plan", f"What follows from the plans.json of {model}")
     places = {fold: f"fold_{fold}/models" if len(weights) > 1 else "models" for fold in weights}
@@ -130,7 +131,7 @@ def _read(folder: Path, checkpoints: Mapping[str, Path], wanted: str | None) -> 
         if wanted and wanted != name and not folder.as_posix().endswith((f"/{wanted}", f"__{wanted}")):
             raise UserError(f"The model has no configuration {wanted}, only {name}. Leave --configuration out.")
         own, axes = plans.read_plan(folder, name, saved.get("inference_allowed_mirroring_axes"))
-        own.imported = {**(own.imported or {}), "trainer": trainer}
+        own = replace(own, imported={**(own.imported or {}), "trainer": trainer})
         if not weights:
             plan = own
         elif own != plan:
@@ -153,33 +154,30 @@ def _refuse_other_plans(folder: Path, trained_with: Any, shown: str) -> None:
             )
 
 
-def _settle_order(plan: Plan, folder: Path, stated: str | None) -> Iterator[str]:
+def _settle_order(plan: Plan, folder: Path, stated: str | None) -> tuple[Plan, list[str]]:
+    """The plan with its storage order, and what to say about that."""
     if not plan.is_as_stored:
-        yield "Its reader turns images to RAS, so their storage order does not matter."
-        if stated:
-            yield "--storage_order therefore has no effect."
-        return
-    plan.orientation = stated or folders.order_of_validation(folder)
+        notes = ["Its reader turns images to RAS, so their storage order does not matter."]
+        return plan, [*notes, "--storage_order therefore has no effect."] if stated else notes
+    plan = replace(plan, orientation=stated or folders.order_of_validation(folder))
     if plan.orientation == "any":
-        yield "Images are taken in whatever order they are stored, as nnU-Net takes them."
-    elif not plan.is_as_stored:
-        origin = "" if stated else ", as its validation masks are (--storage_order states another)"
-        yield f"Images are turned to the storage order {plan.orientation}{origin}."
+        return plan, ["Images are taken in whatever order they are stored, as nnU-Net takes them."]
+    if plan.is_as_stored:
+        return plan, []
+    origin = "" if stated else ", as its validation masks are (--storage_order states another)"
+    return plan, [f"Images are turned to the storage order {plan.orientation}{origin}."]
 
 
-def _settle_postprocessing(plan: Plan, path: Path | None) -> Iterator[str]:
+def _largest_component(plan: Plan, path: Path | None) -> list[str] | None:
     assert plan.labels is not None
     if path and path.suffix == ".pkl":
         _warn(
             f"{path.name} is a pickle and is not read, and there is no {path.stem}.json. The model has no "
             "post-processing unless you pass --largest_component when you predict."
         )
-    elif path and (names := plans.read_postprocessing(path, plan.labels)):
-        plan.largest_component = names
-        yield (
-            f"Its saved post-processing keeps only the largest component of {', then of '.join(names)}; "
-            "--largest_component '[]' predicts without it."
-        )
+    elif path:
+        return plans.read_postprocessing(path, plan.labels) or None
+    return None
 
 
 def _files(plan: Plan, weights: Files, places: Mapping[str, str], licence: str) -> Files:
@@ -219,6 +217,11 @@ def _report(plan: Plan, target: Path, weights: list[Path], notes: list[str], has
     classes = counted(len(plan.labels.classes), *(["region"] if plan.sigmoid else ["class", "classes"]))
     what = f"{plan.imported['configuration']} ({counted(len(weights), 'fold')}, {classes})"
     print(f"Imported {what} to {target}. It takes the channels {', '.join(plan.channels)}.", *notes, sep="\n")
+    if names := plan.largest_component:
+        print(
+            f"Its saved post-processing keeps only the largest component of {', then of '.join(names)}; "
+            "--largest_component '[]' predicts without it."
+        )
     print("Its licence is kept beside the weights." if has_licence else "It comes with no licence file.")
     if plan.mirror_axes:
         print("nnU-Net averages over mirrorings unless told not to. For the same masks, add --tta true.")

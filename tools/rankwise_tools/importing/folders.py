@@ -63,7 +63,9 @@ def find_checkpoints(model: Path, folds: Sequence[str] | None, kind: str) -> dic
             whole = sorted(name for name in names if (model / f"fold_{name}" / file.name).is_file())
             whole = [name for name in whole if name != "all"] or whole
             others = [name for name in ("final", "best", "latest") if file.with_stem(f"checkpoint_{name}").is_file()]
-            remedies = [f"--checkpoint {name}" for name in others[:1]] + [f"--folds {','.join(whole)}"] * bool(whole)
+            remedies = [f"--checkpoint {name}" for name in others[:1]]
+            if whole:
+                remedies.append(f"--folds {','.join(whole)}")
             remedy = f", or pass {' or '.join(remedies)}" if remedies else ""
             raise UserError(f"Fold {fold} is missing: {model.name} has no fold_{fold}/{file.name}. Copy it in{remedy}.")
     return files

@@ -94,7 +94,8 @@ def metadata(
     if kept.get("authors") in (None, TEMPLATE_AUTHORS):  # they wrote the code, and did not train this model
         kept["authors"] = NOT_STATED
     kept["data_source"] = _inert(f"{terms.name or 'Unnamed data'}. Licence: {_licence(terms)}.")
-    kept["references"] = [*kept.get("references", ()), *[_inert(terms.citation)] * bool(terms.citation)]
+    citations = [_inert(terms.citation)] if terms.citation else []
+    kept["references"] = [*kept.get("references", ()), *citations]
     result = kept | {
         "changelog": {given["version"]: f"Packed with rankwise {rankwise.__version__}."},
         "monai_version": _version("monai"),

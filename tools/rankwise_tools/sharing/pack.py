@@ -17,6 +17,7 @@ from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.reading import read_json
 from rankwise.segmentation.plan import chain
+from rankwise.segmentation.predict import stored
 from rankwise.text import unquoted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import switch
@@ -115,11 +116,10 @@ def _check_models(models: Sequence[Trained]) -> None:
     for model in models:
         if model.plan.labels is None and "out_channels" in model.plan.network:
             raise UserError(f"{model.folder} is a masked autoencoder's run. Share its models/ folder, or fine-tune it.")
-        path = model.folder / "status.json"
-        state = read_json(path).get("state") if path.exists() else "finished"
-        if state != "finished" and len(models) > 1:
+        state = stored.unfinished(model.folder)
+        if state and len(models) > 1:
             raise UserError(f"{model.folder} is {state}, not finished. Finish the cross-validation, or pack one fold.")
-        if state != "finished":
+        if state:
             print(f"Warning: the run is {state}, not finished. Its best weights so far are packed.", file=sys.stderr)
         if model.plan.preprocessing != models[0].plan.preprocessing:
             raise UserError(f"{model.folder} has other preprocessing or classes than the first fold. Pack one fold.")

@@ -7,13 +7,13 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
-from rankwise import schema
+from rankwise import migrations, schema
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.text import quoted
 from rankwise_tools import catalogue
 from rankwise_tools.sharing.own_code import texts_in
-from rankwise_tools.sharing.trained import Trained
+from rankwise_tools.sharing.trained import Trained, rewired
 
 Config = dict[str, Any]
 
@@ -52,9 +52,8 @@ def _references(tree: Any) -> set[str]:
 
 def _training(base: Config, model: Trained, overlay: str | None) -> Config:
     ran = _tidy(model.run.get("config", {}))
-    is_text = {
-        name for name in ran.keys() & OPTIONS.keys() if "format" in OPTIONS[name]
-    }  # the parser has changed those
+    # The parser has changed those.
+    is_text = {name for name in ran.keys() & OPTIONS.keys() if "format" in OPTIONS[name]}
     ran |= {name: quoted(value) for name, value in model.options.items() if name in base or name in is_text}
     if "quick_plan" in ran:  # auto asks the run's folder, which stays behind
         ran["quick_plan"] = model.options["quick_plan"]
@@ -110,13 +109,13 @@ def packed_configs(
     names = ("train", "multi_gpu_train", "evaluate", "multi_gpu_evaluate", "inference")
     files = [bundle / "configs" / f"{name}.json" for name in names]
     configs = {file.name: read_json(file) for file in files if file.is_file()}
+    if migrations.has_earlier_wiring(configs["train.json"]):
+        configs = {name: rewired(config, name, model.plan) for name, config in configs.items()}
     defaults = read_json(catalogue.shipped()["dynunet_ddp"] / "configs" / "train.json")
     for config in configs.values():  # a user's copy of a bundle may have their paths written in
         config |= {name: defaults.get(name) for name in PATHS & config.keys()}
         if "check_options" in config:
             config |= {"bundle_root": OWN_FOLDER, "initialize": ["@search_path", *config["initialize"]]}
-        elif "bundle_root" in config:  # a copy of an earlier release's bundle
-            config["bundle_root"] = OWN_FOLDER
     base = configs["train.json"]
     training = configs["train.json"] = _training(base, model, overlay)
     ensemble = [f"$@bundle_root + '/{path}'" for path in checkpoints] if len(checkpoints) > 1 else None

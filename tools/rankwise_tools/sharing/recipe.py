@@ -42,7 +42,7 @@ def origin(plan: Plan) -> str:
 
 
 def caution(model: Trained) -> str:
-    """A paragraph if the model is less than its bundle's recipe gives. Earlier runs do not name their config files."""
+    """A paragraph if the model is less than its bundle's recipe gives. Not every run names its config files."""
     bundle, epochs = catalogue.shipped().get(model.plan.bundle), model.options.get("epochs")
     full = read_json(bundle / "configs" / "train.json")["epochs"] if bundle else None
     if "quick.json" in model.run.get("config_files", ()):

@@ -1,6 +1,5 @@
 """A trained model on disk: a run, a fold of a cross-validation, or an unpacked bundle."""
 
-import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,14 +9,16 @@ from typing import Any
 from monai.bundle import ConfigParser
 from torch import nn
 
+from rankwise import migrations
 from rankwise.errors import UserError
 from rankwise.reading import read_json, read_text
 from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import trust
 from rankwise.segmentation.plan.build import build_network
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.predict.stored import checked
-from rankwise_tools.running.studies import SCORES, WEIGHTS
+from rankwise.segmentation.predict import stored
+from rankwise_tools import catalogue
+from rankwise_tools.running.studies import WEIGHTS
 
 SOURCE_LICENCE = "LICENSE"  # of an imported model, beside its weights
 
@@ -89,29 +90,30 @@ def is_planned(network_def: Any) -> bool:
     return isinstance(network_def, dict) and network_def.get("_target_") == "rankwise.build_network"
 
 
+def rewired(config: dict[str, Any], name: str, plan: Plan) -> dict[str, Any]:
+    """An earlier release's config file, with the wiring that today's components need."""
+    shipped = catalogue.shipped()
+    bundle = shipped.get(plan.bundle) or shipped["dynunet_ddp" if plan.labels else "swin_unetr_pretrain"]
+    return migrations.with_todays_wiring(config, read_json(bundle / "configs" / name))
+
+
 def _read(folder: Path, weights: Path, trust_code: bool) -> Trained:
     if not weights.is_file():
         raise UserError(f"There is no {weights}. Give the output_dir of a training run or a finished cross-validation.")
-    plan = Plan.beside(weights, trust_code)
-    if plan is None:
-        raise UserError(f"{weights} has no plan.json beside it. Copy the run's whole models/ folder.")
+    plan = stored.plan_beside(weights, trust_code).without_planning()
     if not (folder / "run.json").exists() and (folder / "eval" / "run.json").exists():
         folder /= "eval"  # a run with no output_dir
-    return Trained(folder, weights, plan, _read_if_there(folder / "run.json"), trust_code=trust_code)
+    run = stored.record(folder / "run.json")
+    if migrations.has_earlier_wiring(run.get("config", {})):
+        run["config"] = rewired(run["config"], "train.json", plan)
+    return Trained(folder, weights, plan, run, trust_code=trust_code)
 
 
 def find_models(run: str, trust_code: bool = False) -> list[Trained]:
     """The best model of a run, or the models that a cross-validation scored."""
     folder = Path(run).expanduser().absolute()
-    folds = sorted(path for path in folder.glob("fold_*") if re.fullmatch(r"fold_\d+", path.name) and path.is_dir())
+    folds = stored.folds_in(folder)
     if (folder / "models").is_dir() or not folds:
         return [_read(folder, folder / "models" / "model.pt", trust_code)]
-    models = [_read(fold, fold / WEIGHTS, trust_code) for fold in folds]
-    summary, source = (_read_if_there(path) for path in (folder / "summary.json", folds[0] / SCORES / "source.json"))
-    chosen = {"largest_component": summary.get("largest_component"), "tta": source.get("tta")}
-    chosen = {name: checked(name, value) for name, value in chosen.items() if value}
-    return [replace(model, is_fold=True, chosen=chosen) for model in models]
-
-
-def _read_if_there(path: Path) -> dict[str, Any]:
-    return dict(read_json(path)) if path.exists() else {}
+    chosen = {name: value for name, value in stored.chosen_for(folds).items() if name != "overlap"}
+    return [replace(_read(fold, fold / WEIGHTS, trust_code), is_fold=True, chosen=chosen) for fold in folds]

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -155,6 +156,7 @@ class Trainer(SupervisedTrainer):
         job, state = self.job, self.state
         with job.open():
             self.planner.confirm()
+            self.plan = self.loader.plan = replace(self.plan, data=self.planner.plan().data)  # a host's cases
             self.meet_cases()
             self.cases, self.split = self.planner.data.identity(), self.planner.data.checked.split
             check_patch_size(self.network, self.plan.patch_size)

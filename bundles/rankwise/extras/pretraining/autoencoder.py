@@ -10,27 +10,10 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.data import Data, Inspection
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.networks.unet import NnUNet
-from rankwise.segmentation.networks.weights import AUTOENCODER_MARK, Weights
+from rankwise.segmentation.networks.weights import AUTOENCODER_MARK
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.plan.planner import Planner, Rules
-
-
-class _AsForSegmentation:
-    """Has a bundle's rules plan images alone as they plan labelled ones, so that fine-tuning sees the like."""
-
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-
-    def from_data(self, found: Inspection) -> Plan:
-        labels = Labels.of_dataset({}, range(max(len(found.channels), 2)))
-        return replace(self.rules.from_data(replace(found, labels=labels)), labels=None)
-
-    def without_data(self, weights: Weights | None = None) -> Plan:
-        return replace(self.rules.without_data(weights), labels=None)
-
-    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None:
-        self.rules.adopt(plan, weights, source)
 
 
 class AutoencoderPlanner(Planner):
@@ -39,12 +22,17 @@ class AutoencoderPlanner(Planner):
     def __init__(self, options: Options, data: Data, rules: Rules, task: str) -> None:
         if task != "train":
             raise UserError(f"pretrain.json is for training, so leave it out of the config files of {task}.")
-        super().__init__(options, data, _AsForSegmentation(rules), task)
+        super().__init__(options, data, rules, task)
+
+    def _from_data(self, found: Inspection) -> Plan:
+        """Images alone are planned as labelled ones would be, so that fine-tuning sees the like."""
+        labels = Labels.of_dataset({}, range(max(len(found.channels), 2)))
+        return replace(super()._from_data(replace(found, labels=labels)), labels=None)
 
     def plan(self) -> Plan:
-        plan = super().plan()
-        plan.network |= {"out_channels": plan.in_channels} | ({"heads": 1} if "heads" in plan.network else {})
-        return plan
+        plan = replace(super().plan(), labels=None)
+        plan = plan.with_network(out_channels=plan.in_channels)
+        return plan.with_network(heads=1) if "heads" in plan.network else plan
 
 
 def as_autoencoder(network: nn.Module) -> nn.Module:

@@ -5,18 +5,14 @@ that only does arithmetic, `{"_dtype_": NAME}` a number type, and `{"_opaque_": 
 """
 
 import ast
-import itertools
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-
-from rankwise.reading import read_json
 
 Chain = list[dict[str, Any]]
 Describe = Callable[[Any], dict[str, Any] | None]
@@ -94,34 +90,13 @@ def _is_disabled(config: Any) -> bool:
     return flag.strip().lower() == "true" if isinstance(flag, str) else bool(flag)
 
 
-def of_format_1(path: Path, bundle: str) -> Chain | None:
-    """Such a plan has no chain. Its run's `run.json`, or the packed bundle around it, shows whether one was edited."""
-    path = path.resolve()
-    is_fold = path.parent.name.startswith("fold_")  # of a packed ensemble
-    models = path.parent.parent if is_fold else path.parent
-    sources = ("run.json", "eval/run.json", "configs/inference.json")[2 * is_fold :]
-    for file in (models.parent / name for name in sources if (models.name, path.name) == ("models", "plan.json")):
-        content = read_json(file) if file.is_file() else {}
-        config = content.get("config", {}) if file.name == "run.json" else content
-        if "preprocessing" in config:
-            # Those runs left out a random step or a function, and all that followed it.
-            parts = of_config(config, flatten=False)
-            return _flattened(list(itertools.takewhile(lambda part: not any(map(_is_random, _flattened(part))), parts)))
-    return stock(bundle)
+def as_configured(config: dict[str, Any], id: str) -> Any:
+    """What stands at `id` in a config that is not running, as data."""
+    return as_data(_described(config[id], config))
 
 
-def of_config(config: dict[str, Any], flatten: bool = True, id: str = "preprocessing") -> Chain:
-    """The steps at `id` in a config that is not running."""
-    whole = as_data(_described(config[id], config))
-    parts = whole.get("transforms") if isinstance(whole, dict) and not flatten else None
-    return parts if isinstance(parts, list) else _flattened(whole)
-
-
-def _is_random(step: dict[str, Any]) -> bool:
-    name = str(step.get("_target_", "")).rpartition(".")[2]
-    return bool(
-        re.match(r"Rand[A-Z]|RandomOrder$|(One|Some)Of$", name) or re.match(r"lambda ", step.get("_opaque_", ""))
-    )
+def of_config(config: dict[str, Any], id: str = "preprocessing") -> Chain:
+    return flattened(as_configured(config, id))
 
 
 def _described(value: Any, config: dict[str, Any]) -> Any:
@@ -155,10 +130,10 @@ def _literal(text: str, config: dict[str, Any]) -> Any:
     return ast.literal_eval(text)
 
 
-def _flattened(step: Any) -> Chain:
+def flattened(step: Any) -> Chain:
     if isinstance(step, list):
-        return [inner for part in step for inner in _flattened(part)]
+        return [inner for part in step for inner in flattened(part)]
     if not isinstance(step, dict) or "_target_" not in step:
         return [step if isinstance(step, dict) and "_opaque_" in step else {"_opaque_": json.dumps(step)}]
     is_chain = str(step["_target_"]).rpartition(".")[2] in ("Compose", "Preprocessing", "Postprocessing")
-    return _flattened(step.get("transforms", [])) if is_chain else [step]
+    return flattened(step.get("transforms", [])) if is_chain else [step]

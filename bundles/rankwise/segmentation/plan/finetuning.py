@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from rankwise.segmentation.data.images import axis_order
@@ -14,29 +14,35 @@ logger = logging.getLogger(__name__)
 MOST_SPACING_FACTOR = 2.5
 
 
-def follow(plan: Plan, source: Plan, storage_order: str) -> None:
-    """Give a plan from data the axes of `source`, and what else of it suits. `storage_order` is the data's."""
+def follow(plan: Plan, source: Plan, storage_order: str) -> Plan:
+    """A plan from data with the axes of `source`, and what else of it suits. `storage_order` is the data's."""
     orientation = storage_order if source.is_as_stored else source.orientation
     order = axis_order(plan.orientation, orientation)
 
     def turned(values: Sequence[Any]) -> list[Any]:
         return [values[axis] for axis in order]
 
-    plan.orientation, plan.patch_size = orientation, turned(plan.patch_size)
-    plan.mirror_axes = [axis for axis in source.mirror_axes if order[axis] in plan.mirror_axes]
-    plan.thick_axis = None if plan.thick_axis is None else order.index(plan.thick_axis)
+    plan = replace(
+        plan,
+        orientation=orientation,
+        patch_size=turned(plan.patch_size),
+        mirror_axes=[axis for axis in source.mirror_axes if order[axis] in plan.mirror_axes],
+        thick_axis=None if plan.thick_axis is None else order.index(plan.thick_axis),
+    )
     pairs = list(zip(turned(plan.spacing or [None] * 3), source.spacing or [None] * 3, strict=True))
     if all(max(ours / theirs, theirs / ours) <= MOST_SPACING_FACTOR for ours, theirs in pairs if ours and theirs):
-        for name in ("spacing", "interpolation", "patch_size", "thick_axis", "global_batch_size", "batch_dice"):
-            setattr(plan, name, deepcopy(getattr(source, name)))
+        names = ("spacing", "interpolation", "patch_size", "thick_axis", "global_batch_size", "batch_dice")
+        plan = replace(plan, **{name: getattr(source, name) for name in names})
         kept = "spacing and patch"
     else:
-        plan.spacing = [theirs and (ours or theirs) for ours, theirs in pairs]
+        plan = replace(plan, spacing=[theirs and (ours or theirs) for ours, theirs in pairs])
         kept = "axes alone, since its spacing is far from this data's"
         if (axis := source.network.get("slice_axis")) is not None:
-            plan.patch_size[axis], plan.thick_axis = 1, axis
+            patch = [1 if index == axis else side for index, side in enumerate(plan.patch_size)]
+            plan = replace(plan, patch_size=patch, thick_axis=axis)
     # A CT window is fitted to the classes, so it may clip away new ones.
     are_known = plan.labels and source.labels and plan.labels.classes.keys() <= source.labels.classes.keys()
     if are_known and plan.channels == source.channels:
-        plan.normalization = deepcopy(source.normalization)
+        plan = replace(plan, normalization=source.normalization)
     logger.info("Cases are turned to %s for the imported model, which keeps its %s.", orientation, kept)
+    return plan

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,6 @@ from rankwise.segmentation.plan import presets, quick
 from rankwise.segmentation.plan import topology as rules
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.plan.planner import trusts
-from rankwise.segmentation.plan.presets import dynunet as dynunet
-from rankwise.segmentation.plan.presets import patch_divisors as patch_divisors
 
 # nnU-Net's special channel names.
 SCHEMES = {"ct": "ct", "nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}
@@ -77,7 +76,7 @@ class NnUNetRules:
         voxels = math.prod(fine.patch_size)
         plan = self._plan(found, records, quick.spacing(records, voxels, fine.network.get("slice_axis")))
         if self._preset()[0] is None and quick.are_large(records, voxels):
-            plan.network["res_block"] = True  # it learns more in a short schedule, at little cost
+            return plan.with_network(res_block=True)  # it learns more in a short schedule, at little cost
         return plan
 
     def _plan(self, found: Inspection, records: list[Record], target: np.ndarray | None = None) -> Plan:
@@ -88,18 +87,17 @@ class NnUNetRules:
         shapes = np.array([record.cropped_shape[::-1] for record in records])
         spacing = rules.target_spacing(spacings, shapes) if target is None else target[::-1]
         name, slice_axis = self._preset()
-        order = sorted(
-            range(3), key=lambda axis: axis != (np.argmax(spacing) if slice_axis is None else 2 - slice_axis)
-        )
+        first = int(np.argmax(spacing)) if slice_axis is None else 2 - slice_axis
+        order = [first, *(axis for axis in range(3) if axis != first)]
         shape = np.maximum(np.median(np.round(shapes * spacings / spacing), axis=0), 1)[order]
         spacing, ras_axes = spacing[order], [2 - axis for axis in order]
 
         def in_ras(values: Any) -> list[Any]:
             return [values[ras_axes.index(axis)] for axis in range(3)]
 
-        classes = len(found.labels.classes) + 1 + (found.labels.ignore is not None)
+        classes = len(found.labels.classes) + (1 if found.labels.ignore is None else 2)
         preset, is_2d = presets.find(name, memory_gb), name == "2d"
-        budget, seen = preset.budget, slice(is_2d, None)  # the axes that the network convolves along
+        budget, seen = preset.budget, slice(1 if is_2d else 0, None)  # the axes that the network convolves along
         if self.options.patch_size == "auto":
             thickness, fitted = 1, rules.fit_patch(spacing[seen], shape[seen], classes, memory_gb, budget)
         else:
@@ -134,14 +132,16 @@ class NnUNetRules:
         record = Record([64] * 3, [64] * 3, [1.0] * 3, [], True, 0, "")
         return self.from_data(Inspection({"": record}, [], ["image"], Labels([0, 1], {"foreground": [1]})))
 
-    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None:
-        """Take the architecture of the model that is being fine-tuned."""
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> Plan:
+        """With the architecture of the model that is being fine-tuned."""
         if source is None:
-            return
+            return plan
         sizes = {"in_channels": plan.in_channels, "out_channels": plan.out_channels}
-        plan.network = {**source.network, **{name: size for name, size in sizes.items() if name in source.network}}
-        if self.options.patch_size == "auto":
-            divisors = patch_divisors(plan.network)
-            fewest = np.where(np.arange(3) == plan.network.get("slice_axis"), 1, 2)  # voxels at the bottom
-            doubled = np.maximum(plan.patch_size, fewest * divisors) if divisors is not None else None
-            plan.patch_size = source.patch_size if doubled is None else (-(-doubled // divisors) * divisors).tolist()
+        network = {name: sizes.get(name, value) for name, value in source.network.items()}
+        if self.options.patch_size != "auto":
+            return replace(plan, network=network)
+        if (divisors := presets.patch_divisors(network)) is None:
+            return replace(plan, network=network, patch_size=source.patch_size)
+        fewest = np.where(np.arange(3) == network.get("slice_axis"), 1, 2)  # voxels at the bottom
+        doubled = np.maximum(plan.patch_size, fewest * divisors)
+        return replace(plan, network=network, patch_size=(-(-doubled // divisors) * divisors).tolist())

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rankwise import schema
+from rankwise import migrations, schema
 from rankwise.errors import UserError
 from rankwise.files import write_text
 from rankwise.reading import read_json
@@ -16,9 +16,10 @@ from rankwise.segmentation.plan import chain as chains
 from rankwise.segmentation.plan import trust
 
 FORMAT_VERSION = 3
-# Only an imported model needs format 3 and these fields. Other plans leave them out, so earlier releases read those.
+# Only an imported model needs format 3 and these fields. Other plans leave them out, and have format 2.
 IMPORTED_FIELDS = {"window_placement": "centred", "largest_component": None, "imported": None}
 AS_STORED = ("any", "unknown")  # orientations that turn nothing: the training files had several, or nobody has said
+WINNING_OPTIONS = ("global_batch_size", "patch_size", "mirror_axes")  # over the fields of their names
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 
 
@@ -26,9 +27,12 @@ def is_orientation(text: str) -> bool:
     return len(text) == 3 and all(any(letter in text for letter in pair) for pair in ("RL", "AP", "SI"))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    """Sizes and axes are in the order of `orientation`. `data` describes the training data and changes nothing."""
+    """Sizes and axes are in the order of `orientation`. `data` describes the training data and changes nothing.
+
+    Plans share their lists and dictionaries, so none is changed in place.
+    """
 
     bundle: str
     channels: list[str]
@@ -86,6 +90,21 @@ class Plan:
         chain = self.chain or chains.stock(self.bundle)
         return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
 
+    def with_network(self, **arguments: Any) -> "Plan":
+        return replace(self, network={**self.network, **arguments})
+
+    def with_options(self, options: Mapping[str, Any]) -> "Plan":
+        """With those that win over a plan, where they are given and not `auto`."""
+        given = {name: value for name, value in options.items() if value != "auto"}
+        plan = replace(self, **{name: given[name] for name in WINNING_OPTIONS if name in given})
+        if "legacy_merging" in given and "legacy_merging" in plan.network:
+            return plan.with_network(legacy_merging=given["legacy_merging"])
+        return plan
+
+    def without_planning(self) -> "Plan":
+        """Without what only its own run needs, to resume."""
+        return replace(self, data={name: value for name, value in self.data.items() if name != "planning"})
+
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         del content["has_weights"]
@@ -102,20 +121,25 @@ class Plan:
         write_text(path, self.text())
 
     @classmethod
-    def load(cls, path: Path, trust_code: bool = False) -> "Plan":
-        """With `trust_code`, the modules that it names are imported, even from its run's folder."""
-        content = read_json(path)
+    def from_json(cls, content: Any, path: Path) -> "Plan":
+        """From the content of the file `path`, with no regard to the code that it names."""
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer rankwise. Upgrade rankwise.")
         schema.validate(content, "plan", path)
-        if content.pop("format_version") == 1:
-            content.setdefault("chain", chains.of_format_1(Path(path), content["bundle"]))
-            usual = content["data"].get("median_spacing") or content["spacing"] or [1.0]
-            content["unitless_spacing"] = max(*usual, 1e-5)  # the median was rounded, perhaps to 0
+        if version == 1:
+            content = migrations.plan_of_format_1(content, Path(path))
+        content = {name: value for name, value in content.items() if name != "format_version"}
+        content |= {name: migrations.with_todays_names(content.get(name)) for name in ("network", "chain")}
         plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})
         if fault := plan._inconsistency():
             raise UserError(f"The plan {path} is inconsistent: {fault}.")
+        return plan
+
+    @classmethod
+    def load(cls, path: Path, trust_code: bool = False) -> "Plan":
+        """With `trust_code`, the modules that it names are imported, even from its run's folder."""
+        plan = cls.from_json(read_json(path), path)
         if trust_code or any(Path(path).parent.glob("*.pt*")):  # else it is a plan on its own, and no run's
             trust.admit(Path(path), [plan.network, plan.chain], trust_code)
         return plan
@@ -141,5 +165,4 @@ class Plan:
             return None
         plan = cls.load(path, trust_code)
         trust.admit(path, [], trust_code)  # whatever the weights are called
-        plan.has_weights = True
-        return plan
+        return replace(plan, has_weights=True)

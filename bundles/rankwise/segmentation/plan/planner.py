@@ -3,16 +3,13 @@
 import logging
 import re
 from collections.abc import Iterable
-from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from rankwise.core.ranks import world
-from rankwise.core.ranks.job import Job
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.segmentation.data import checks, headers, volumes
@@ -21,7 +18,7 @@ from rankwise.segmentation.data.images import axis_order, read_volume
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.networks.weights import Weights, read_weights
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import chain, finetuning, presets, storage, trust
+from rankwise.segmentation.plan import chain, finetuning, presets, resuming, storage, trust
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.wording import plain_name
 
@@ -35,7 +32,7 @@ class Rules(Protocol):
 
     def without_data(self, weights: Weights | None = None) -> Plan: ...
 
-    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None: ...
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> Plan: ...
 
 
 def sided(names: Iterable[str]) -> list[str]:
@@ -48,10 +45,6 @@ def sided(names: Iterable[str]) -> list[str]:
         if twins := {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & {*spaced.values()} - {name}:
             found |= {name, *twins}
     return [name for name in spaced if spaced[name] in found]
-
-
-def are_sided(names: Iterable[str]) -> bool:
-    return bool(sided(names))
 
 
 def checkpoints(options: Options) -> list[str]:
@@ -99,8 +92,10 @@ class Planner:
         if self._plan is None:
             stored = self._stored()
             self._is_stand_in = stored is None
-            self._plan = stored or self.rules.without_data()
-            self._apply_options(self._plan, keep_patch=self.task == "train")
+            plan = stored or self.rules.without_data()
+            self._plan = plan.with_options(vars(self.options))
+            if self.task == "train" and plan.has_weights:
+                self._plan = replace(self._plan, patch_size=plan.patch_size)
         return self._plan
 
     def _stored(self) -> Plan | None:
@@ -123,31 +118,22 @@ class Planner:
             self.plan()  # a host that goes on training the bundle's model, on cases of its own
             self.confirm()
             return
-        plan = self._from_data() if self.task == "train" and not self.options.plan else self._from_file()
-        if self.task == "train" and (plan.has_weights or self.options.plan):
-            origin = self.options.pretrained if plan.has_weights else self.options.plan
-            presets.check_network(self.options.preset, plan.network, origin)
-        self._apply_options(plan)
+        plan = self._for_training() if self.task == "train" else self._for_prediction()
         self._plan, self._is_prepared = plan, True
         if doubt := storage.doubt_about_model(plan):
             logger.warning("%s", doubt)
         if plan.imported and self.task == "evaluate" and self.data.fold == "all":
             remedy = "If this is its training data, pass nnU-Net's splits_final.json as --split."
             logger.warning("Every case is scored, and an imported model does not say which it has seen. %s", remedy)
-        if self.task != "inference":
-            self._describe_data(plan)
-        logger.info(
-            "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s.",
-            *(
-                plan.spacing_text,
-                plan.patch_size,
-                [r["scheme"] for r in plan.normalization],
-                plan.mirror_axes,
-            ),
-        )
+        schemes = [rule["scheme"] for rule in plan.normalization]
+        summary = "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s."
+        logger.info(summary, plan.spacing_text, plan.patch_size, schemes, plan.mirror_axes)
 
     def confirm(self) -> None:
-        """Check the data against the plan that a host application has built the network from."""
+        """Check the data against the plan that a host application has built the network from.
+
+        Afterwards `plan` gives one whose `data` describes the host's cases.
+        """
         if self._is_prepared:
             return
         if self._is_stand_in:
@@ -163,41 +149,45 @@ class Planner:
                     f"The data's classes have the values {theirs.classes}, but the bundle was built for {ours.classes} "
                     "before any data was read. Recode the labels, or use `python -m monai.bundle run`."
                 )
-            self._describe_data(plan)
+            self._plan = replace(plan, data=self._describe_data(plan))
         self._is_prepared = True
 
-    def _from_data(self) -> Plan:
-        has_units = any(record.unit_mm != 1 for record in self.data.checked.records.values())
-        unitless_spacing = world.from_leader(self._unitless_spacing_so_far) if has_units else None
-        self._measure_as_trained(unitless_spacing)
-        plan = self.rules.from_data(self.data.checked)
-        plan.unitless_spacing = unitless_spacing
-        if plan.labels and (names := sided(plan.labels.classes)):
-            plan.mirror_axes = [axis for axis in plan.mirror_axes if plan.orientation[axis] not in "RL"]
-            if self.options.mirror_axes == "auto":
-                remedy = "To mirror all the same, pass --mirror_axes 0,1,2."
-                logger.info("The class names %s look sided, so nothing is mirrored left to right. %s", names, remedy)
-        self._adopt_pretrained(plan, is_from_data=True)
-        return plan
+    def _for_training(self) -> Plan:
+        options = self.options
+        inputs = resuming.inputs_of(options, self.rules, self.data.checked)
+        source = Plan.beside(options.pretrained, trusts(options, options.pretrained)) if options.pretrained else None
+        may_resume = options.resume != "never" and self.data.given[0] is None
+        if options.plan:
+            plan = self._with_pretrained(self._from_file(), source)
+        elif may_resume and (saved := resuming.saved_plan(options)):
+            plan, inputs = saved, resuming.unchanged_inputs(saved, inputs, options.output_dir)
+        else:
+            plan = self._from_data(self.data.checked)
+            if source and source.imported:
+                plan = finetuning.follow(plan, source, read_volume(self.data.listing.cases[0].image[0]).axcodes)
+            plan = self._with_pretrained(plan, source)
+        if source or options.plan:
+            presets.check_network(options.preset, plan.network, options.pretrained if source else options.plan)
+        plan = plan.with_options(vars(options))
+        data = {**self._describe_data(plan), "planning": {"inputs": inputs, "network": plan.network}}
+        return replace(plan, has_weights=source is not None, data=data)
 
-    def _unitless_spacing_so_far(self) -> float | None:
-        """A run that began without converting units goes on so."""
-        job = Job(self.options, self.task)
-        plan = Plan.beside(job.models_dir / "model.pt") if any(job.output_dir.glob("checkpoints/step_*.pt")) else None
-        return plan.unitless_spacing if plan else None
+    def _for_prediction(self) -> Plan:
+        plan = self._from_file().with_options(vars(self.options))
+        return plan if self.task == "inference" else replace(plan, data=self._describe_data(plan))
 
-    def _measure_as_trained(self, unitless_spacing: float | None) -> None:
-        for record in self.data.checked.records.values():
-            if (scale := headers.as_trained(record.spacing, record.unit_mm, unitless_spacing)) != 1:
-                record.spacing, record.unit_mm = [float(f"{side * scale:.6g}") for side in record.spacing], 1.0
+    def _from_data(self, found: Inspection) -> Plan:
+        plan = self.rules.from_data(found)
+        if not (plan.labels and (names := sided(plan.labels.classes))):
+            return plan
+        if self.options.mirror_axes == "auto":
+            remedy = "To mirror all the same, pass --mirror_axes 0,1,2."
+            logger.info("The class names %s look sided, so nothing is mirrored left to right. %s", names, remedy)
+        return replace(plan, mirror_axes=[axis for axis in plan.mirror_axes if plan.orientation[axis] not in "RL"])
 
-    def _adopt_pretrained(self, plan: Plan, is_from_data: bool = False) -> None:
-        if path := self.options.pretrained:
-            source = Plan.beside(path, trusts(self.options, path))
-            if is_from_data and source and source.imported:
-                finetuning.follow(plan, source, read_volume(self.data.listing.cases[0].image[0]).axcodes)
-            self.rules.adopt(plan, read_weights(path), source)
-            plan.has_weights = source is not None
+    def _with_pretrained(self, plan: Plan, source: Plan | None) -> Plan:
+        path = self.options.pretrained
+        return self.rules.adopt(plan, read_weights(path), source) if path else plan
 
     @cached_property
     def _on_disk(self) -> tuple[Plan, bool]:
@@ -209,14 +199,13 @@ class Planner:
         return stored or self.rules.without_data(read_weights(first)), stored is not None
 
     def _from_file(self) -> Plan:
-        plan = deepcopy(self._on_disk[0])
-        if self.task == "train":
-            self._adopt_pretrained(plan)
-        if self.task != "inference":
-            assumed, plan.labels = plan.labels, self.data.checked.labels  # the model's outputs, in the data's values
-            if assumed and plan.labels and not (self._on_disk[1] or assumed.coding):
-                plan.labels = self._for_bare_weights(assumed, plan.labels)
-        return plan
+        plan, is_stored = self._on_disk
+        if self.task == "inference":
+            return plan
+        labels = self.data.checked.labels  # the model's outputs, in the data's values
+        if plan.labels and labels and not (is_stored or plan.labels.coding):
+            labels = self._for_bare_weights(plan.labels, labels)
+        return replace(plan, labels=labels)
 
     @staticmethod
     def _for_bare_weights(published: Labels, theirs: Labels) -> Labels:
@@ -226,16 +215,11 @@ class Planner:
         logger.warning("No plan names the weights' outputs, so they are taken to be %s, in order.", [*theirs.classes])
         return theirs
 
-    def _apply_options(self, plan: Plan, keep_patch: bool = False) -> None:
-        for name in ("global_batch_size", "mirror_axes", *(() if keep_patch and plan.has_weights else ("patch_size",))):
-            if getattr(self.options, name) != "auto":
-                setattr(plan, name, getattr(self.options, name))
-        if self.options.legacy_merging != "auto" and "legacy_merging" in plan.network:
-            plan.network["legacy_merging"] = self.options.legacy_merging
-
-    def _describe_data(self, plan: Plan) -> None:
-        self._measure_as_trained(plan.unitless_spacing)
+    def _describe_data(self, plan: Plan) -> dict[str, Any]:
         records = self.data.checked.records
+        for record in records.values():
+            if (scale := headers.as_trained(record.spacing, record.unit_mm, plan.unitless_spacing)) != 1:
+                record.spacing, record.unit_mm = [float(f"{side * scale:.6g}") for side in record.spacing], 1.0
         checks.odd_intensities(records, plan.channels, plan.normalization)
         spacings = np.array([record.spacing for record in records.values()])
         order = axis_order("RAS", "RAS" if plan.is_as_stored else plan.orientation)
@@ -249,7 +233,7 @@ class Planner:
                 f"{name} would have {values.max():,.0f} values at the spacing {plan.spacing_text}; the limit is "
                 f"{MOST_VALUES:,}. Check its spacing, {records[name].spacing}, or use a plan with a coarser one."
             )
-        plan.data = {
+        data: dict[str, Any] = {
             "cases": len(records),
             "fold": self.data.fold,
             "median_shape": np.median(shapes, axis=0)[order].round().astype(int).tolist(),
@@ -263,4 +247,5 @@ class Planner:
                 {key: ml for key, ml in record.volumes_ml(labels.classes).items() if key not in undrawn.get(name, ())}
                 for name, record in records.items()
             ]
-            plan.data["volumes_ml"] = volumes.ranges(sizes)
+            data["volumes_ml"] = volumes.ranges(sizes)
+        return data

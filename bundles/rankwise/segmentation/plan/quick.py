@@ -2,25 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from rankwise.reading import read_json
 from rankwise.segmentation.data.survey import Record
 
 # Until a patch holds this share of a median case, voxels grow, as long as so many lie across the thinnest class.
 SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (0.15, 3))
 # A flat patch's network is laid out as for slices this much thicker, so its costly first stages work within the slice.
 SLICES_TAKEN_THICKER = 3
-
-
-def as_begun(output_dir: Path) -> bool:
-    """What `auto` means: true, but for a run that has begun without it."""
-    record = output_dir / "run.json"
-    if not (record.is_file() and any(output_dir.glob("checkpoints/step_*.pt"))):
-        return True
-    return bool(read_json(record)["options"].get("quick_plan"))
 
 
 def without_blanks(records: Sequence[Record]) -> list[Record]:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,13 +75,13 @@ class SwinRules:
             # A Hounsfield window would flatten MR, and CT spacing would blur small structures.
             scheme = "zscore" if found.labels else "rescale"  # pre-training corrupts with noise from 0 to 1
             logger.warning("The data is not CT, so it gets %s and keeps its spacing. Else pass --modality CT.", scheme)
-            plan.normalization = [{"scheme": scheme} for _ in found.channels]
             spacings = zip(*(record.spacing for record in found.records.values()), strict=True)
-            plan.spacing = self.spacing and [sorted(axis)[len(axis) // 2] for axis in spacings]
+            spacing = self.spacing and [sorted(axis)[len(axis) // 2] for axis in spacings]
+            plan = replace(plan, spacing=spacing, normalization=[{"scheme": scheme} for _ in found.channels])
         elif self.normalization["scheme"] == "window" and all(r.minimum > AIR_BELOW_HU for r in found.records.values()):
             logger.warning("The data gets a CT window, but has no values like air. If it is not CT, pass --modality.")
         if self.options.quick_plan:
-            plan.spacing = self._coarser(plan, list(found.records.values()))
+            return replace(plan, spacing=self._coarser(plan, list(found.records.values())))
         return plan
 
     def _coarser(self, plan: Plan, records: list[Record]) -> Sequence[float | None] | None:
@@ -110,17 +111,14 @@ class SwinRules:
             outputs = sizes.get("out_channels", len(classes))
             labels = Labels.of_dataset({"labels": classes} if outputs == len(classes) else {}, range(outputs))
         plan = self._plan(channels, labels)
-        if weights:
-            self.adopt(plan, weights, None)
-            plan.network["feature_size"] = sizes["feature_size"]
-        return plan
+        return self.adopt(plan, weights, None).with_network(feature_size=sizes["feature_size"]) if weights else plan
 
-    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> None:
-        """Take the architecture of a run's model; of any weights, the patch merging and whether they are V2's."""
-        plan.network["legacy_merging"] = weights.legacy_merging
-        if is_swin_v2(weights):
-            plan.network["use_v2"] = True
+    def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> Plan:
+        """With the architecture of a run's model; of any weights, the patch merging and whether they are V2's."""
+        plan = plan.with_network(legacy_merging=weights.legacy_merging)
         if source and "feature_size" in source.network:
             own = ("_target_", "in_channels", "out_channels")
-            plan.network.pop("use_v2", None)
-            plan.network |= {name: value for name, value in source.network.items() if name not in own}
+            ours = {name: value for name, value in plan.network.items() if name != "use_v2"}
+            theirs = {name: value for name, value in source.network.items() if name not in own}
+            return replace(plan, network=ours | theirs)
+        return plan.with_network(use_v2=True) if is_swin_v2(weights) else plan

@@ -218,17 +218,8 @@ class Predictor:
 
 def _read(path: Path, settings: stored.Settings, trust_code: bool) -> tuple[Plan, nn.Module]:
     trust.admit(path, settings, trust_code)
-    weights, plan = read_weights(path), Plan.beside(path, trust_code)
-    if plan is None:
-        raise UserError(
-            f"{path} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
-            "bundle's inference.json."
-        )
-    for name in ("patch_size", "mirror_axes"):
-        if settings.get(name, "auto") != "auto":
-            setattr(plan, name, settings[name])
-    if settings.get("legacy_merging", "auto") != "auto" and "legacy_merging" in plan.network:
-        plan.network["legacy_merging"] = settings["legacy_merging"]
+    weights = read_weights(path)
+    plan = stored.plan_beside(path, trust_code).with_options(settings)
     network = build_network(plan)
     load_weights(network, weights, exact=True)
     return plan, network.eval()

@@ -41,7 +41,7 @@ class Preprocessing(Compose):
             else:
                 self._compare_with(plan.chain)
         for step in self.steps:
-            if isinstance(step, LoadCased):  # not an argument, which the first release's configs would not pass
+            if isinstance(step, LoadCased):  # however the config has built it
                 step.unitless_spacing = plan.unitless_spacing
         super().__init__(list(_adapted(self.steps)), **options)
 
@@ -66,7 +66,7 @@ class Preprocessing(Compose):
         for index, error in enumerate(theirs):
             if isinstance(error, UserError):  # only the config can supply it, and only its class can be compared
                 if not (name := specs[index].get("_target_", "").rpartition(".")[2]):
-                    return  # an expression of an early run, which may stand for any number of steps
+                    return  # a bare expression, which may stand for any number of steps
                 if name not in (names := [name_of(step) for step in spare]):
                     raise error
                 theirs[index] = spare.pop(names.index(name))

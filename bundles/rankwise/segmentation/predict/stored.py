@@ -9,7 +9,7 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 
-from rankwise import schema
+from rankwise import migrations, schema
 from rankwise.archive import unpack
 from rankwise.errors import UserError
 from rankwise.reading import read_json
@@ -37,6 +37,41 @@ def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
         )
 
 
+def plan_beside(weights: Path, trust_code: bool) -> Plan:
+    if plan := Plan.beside(weights, trust_code):
+        return plan
+    raise UserError(
+        f"{weights} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
+        "bundle's inference.json."
+    )
+
+
+def folds_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("fold_*") if re.fullmatch(r"fold_\d+", path.name) and path.is_dir())
+
+
+def record(path: Path) -> dict[str, Any]:
+    """One of a run's JSON files. Empty if it has none."""
+    return dict(read_json(path)) if path.is_file() else {}
+
+
+def unfinished(run: Path) -> str | None:
+    """The state of a run that has not finished. One without a status, such as an imported model, has."""
+    state = record(run / "status.json").get("state")
+    return None if state == "finished" else state
+
+
+def chosen_for(folds: Sequence[Path]) -> Settings:
+    """What a cross-validation was scored with, and the post-processing that it chose."""
+    summary, source = record(folds[0].parent / "summary.json"), record(folds[0] / "out_of_fold" / "source.json")
+    chosen = {
+        "largest_component": summary.get("largest_component") or None,
+        "overlap": source.get("overlap"),
+        "tta": source.get("tta") or None,
+    }
+    return {name: checked(name, value) for name, value in chosen.items() if value is not None}
+
+
 def find(models: Sequence[Any], cleanup: ExitStack) -> tuple[list[Path], Settings]:
     """The files of weights, and the values of `OPTIONS` and the chains of `PARTS` that differ from the defaults."""
     if not models or not all(isinstance(model, str) or hasattr(model, "__fspath__") for model in models):
@@ -61,14 +96,18 @@ def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
     for weights in (path / "models" / "model.pt", path / "model.pt"):
         if weights.is_file():
             return [weights], {}
-    if folds := sorted(fold for fold in path.glob("fold_*") if re.fullmatch(r"fold_\d+", fold.name)):
-        return _cross_validated(path, folds)
+    if folds := folds_in(path):
+        for fold in folds:
+            if state := unfinished(fold):
+                remedy = "Finish the cross-validation, or list the folds to use."
+                raise UserError(f"{fold} is {state}, not finished. {remedy}")
+        return [fold / "models" / "model_final.pt" for fold in folds], chosen_for(folds)  # as they were scored
     raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
 
 
 def _packed(root: Path) -> tuple[list[Path], Settings]:
     file, specs = root / "configs" / "inference.json", schema.load("options")["properties"]
-    config = {name: spec.get("default") for name, spec in specs.items()} | read_json(file)
+    config = {name: spec.get("default") for name, spec in specs.items()} | migrations.with_todays_names(read_json(file))
     listed = config["checkpoint"] or "$@bundle_root + '/models/model.pt'"
     inside = [
         re.fullmatch(r"\$@bundle_root \+ '/([^']+)'", str(text))
@@ -85,21 +124,3 @@ def _packed(root: Path) -> tuple[list[Path], Settings]:
     settings = {name: checked(name, unquoted(config[name])) for name in OPTIONS}
     settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
     return [root / found[1] for found in inside if found], settings
-
-
-def _cross_validated(root: Path, folds: Sequence[Path]) -> tuple[list[Path], Settings]:
-    """The folds' last weights, as they were scored, with the post-processing that was chosen for them."""
-
-    def read(path: Path, key: str) -> Any:
-        return read_json(path).get(key) if path.is_file() else None
-
-    for fold in folds:
-        if (state := read(fold / "status.json", "state")) not in ("finished", None):
-            raise UserError(f"{fold} is {state}, not finished. Finish the cross-validation, or list the folds to use.")
-    chosen = {
-        "largest_component": read(root / "summary.json", "largest_component") or None,
-        "overlap": read(folds[0] / "out_of_fold" / "source.json", "overlap"),
-        "tta": read(folds[0] / "out_of_fold" / "source.json", "tta") or None,
-    }
-    settings = {name: checked(name, value) for name, value in chosen.items() if value is not None}
-    return [fold / "models" / "model_final.pt" for fold in folds], settings

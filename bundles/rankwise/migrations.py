@@ -1,0 +1,129 @@
+"""All that is known of earlier releases: their plans, runs and configs, as today's code wants them.
+
+The first release is commit 37923a1, and the second 4877515.
+"""
+
+import itertools
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rankwise
+from rankwise.reading import read_json
+from rankwise.segmentation.plan import chain
+
+Config = dict[str, Any]
+
+# The top-level ids that only connect a config's recipe to its engines.
+WIRING = {
+    *("search_path", "options", "task", "job", "planner", "active_plan", "network", "train", "validate"),
+    *("dataset", "dataloader", "handlers", "evaluator", "save_execute_config", "is_not_rank0"),
+    *("check_options", "initialize", "run"),
+}
+# The parts of `train` and `validate` that belong to the recipe all the same.
+RECIPE_PARTS = ("preprocessing", "inferer", "postprocessing", "key_metric", "additional_metrics")
+
+
+def with_todays_names(tree: Any) -> Any:
+    """A plan or a config, which may name a class by a module that has moved."""
+    if isinstance(tree, dict):
+        return {key: with_todays_names(inner) for key, inner in tree.items()}
+    if isinstance(tree, list):
+        return [with_todays_names(inner) for inner in tree]
+    if not isinstance(tree, str):
+        return tree
+    text = re.sub(r"\brankwise\.(networks|transforms)\b", r"rankwise.segmentation.\1", tree)
+    old_module = r"\brankwise(?!\.(?:core|segmentation|extras|bundle)\b)(?:\.[a-z_]+)+"
+    public_name = "|".join(dir(rankwise))
+    return re.sub(rf"{old_module}((?:\.| import )(?:{public_name})\b)", r"rankwise\1", text)
+
+
+def plan_of_format_1(content: Config, path: Path) -> Config:
+    """It has no chain, and its model took every header's numbers as millimetres."""
+    usual = content["data"].get("median_spacing") or content["spacing"] or [1.0]
+    unitless_spacing = max(*usual, 1e-5)  # the median was rounded, perhaps to 0
+    return {"chain": _chain_around(path.resolve(), content["bundle"]), **content, "unitless_spacing": unitless_spacing}
+
+
+def _chain_around(path: Path, bundle: str) -> chain.Chain | None:
+    """The plan's run, or the packed bundle around it, shows whether the bundle's chain was edited."""
+    models, sources = path.parent, ["run.json", "eval/run.json", "configs/inference.json"]
+    if models.name.startswith("fold_"):  # of a packed ensemble
+        models, sources = models.parent, ["configs/inference.json"]
+    if (models.name, path.name) != ("models", "plan.json"):
+        return chain.stock(bundle)
+    for file in filter(Path.is_file, map(models.parent.joinpath, sources)):
+        config = read_json(file).get("config", {}) if file.name == "run.json" else read_json(file)
+        if "preprocessing" in config:
+            whole = chain.as_configured(with_todays_names(config), "preprocessing")
+            parts = whole.get("transforms") if isinstance(whole, dict) else None
+            # Those runs left out a random step or a function, and all that followed it.
+            fixed = itertools.takewhile(_is_fixed, parts if isinstance(parts, list) else chain.flattened(whole))
+            return chain.flattened(list(fixed))
+    return chain.stock(bundle)
+
+
+def _is_fixed(part: Any) -> bool:
+    for step in chain.flattened(part):
+        name = str(step.get("_target_", "")).rpartition(".")[2]
+        if re.match(r"Rand[A-Z]|RandomOrder$|(One|Some)Of$", name) or step.get("_opaque_", "").startswith("lambda "):
+            return False
+    return True
+
+
+def quick_plan(output_dir: Path) -> bool:
+    """What `auto` means: true, but for a run that has begun without it, as all of the first release have."""
+    record = output_dir / "run.json"
+    if not (record.is_file() and any(output_dir.glob("checkpoints/step_*.pt"))):
+        return True
+    return bool(read_json(record)["options"].get("quick_plan"))
+
+
+def planning(plan: Config, record: Path, checkpoints: list[Path]) -> Config | None:
+    """`data.planning` for a plan without it, from its run's `run.json` and checkpoints. None if they do not tell."""
+    run = read_json(record) if record.is_file() else {}
+    rules, whole = run.get("config", {}).get("rules"), next(filter(_is_whole, checkpoints), None)
+    if not (isinstance(rules, dict) and whole):
+        return None
+    saved = torch.load(whole, map_location="cpu", weights_only=True, mmap=True)
+    if saved["format_version"] > 2:
+        return None
+    inputs = {"preset": None, "quick_plan": False, **run["options"]}
+    inputs["plan"] = inputs["plan"] and Path(inputs["plan"]).name
+    inputs["rules"] = rules["_target_"].rpartition(".")[2]
+    for name, value in rules.items():
+        if name != "published" and not re.search(r"""['"][$@]""", repr(value)):  # the first spelt `published` out
+            inputs[f"rules#{name}"] = value
+    inputs |= {"channels": plan["channels"], "labels": plan["labels"]}
+    return {"inputs": inputs, "network": saved["settings"]["plan"]["network"]}
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False
+
+
+def has_earlier_wiring(training: Config) -> bool:
+    """Whether this is an earlier release's `train.json`, or the config of one of its runs."""
+    trainer = training.get("train", {}).get("trainer")
+    return isinstance(trainer, dict) and trainer.get("_target_") == "rankwise.Trainer" and "planner" in trainer
+
+
+def with_todays_wiring(config: Config, shipped: Config) -> Config:
+    """An earlier release's options and recipe, in `shipped`, which is today's config of the same name."""
+    result = dict(shipped)
+    for id, value in with_todays_names(config).items():
+        top, *inner = re.split("#|::", id)
+        if id == "imports":
+            result[id] = list(dict.fromkeys([*shipped.get(id, ()), *value]))
+        elif id in ("train", "validate"):
+            result[id] = shipped[id] | {name: part for name, part in value.items() if name in RECIPE_PARTS}
+        elif top not in WIRING or (top in ("train", "validate") and inner[0] in RECIPE_PARTS):
+            result[id] = value
+    return result
