@@ -214,7 +214,7 @@ def test_a_released_run_with_a_fixed_spacing_notices_one_corrected_case(tmp_path
 
 @pytest.mark.parametrize("module", ["data.images._read_nifti", "data.images.nonzero_box", "transforms.restore._fill"])
 def test_a_case_too_large_for_memory_is_named(module, predictor, scan, monkeypatch):
-    monkeypatch.setattr(f"rankwise.{module}", lambda *arguments: np.ones(2**60, np.uint8))
+    monkeypatch.setattr(f"rankwise.segmentation.{module}", lambda *arguments: np.ones(2**60, np.uint8))
     path = scan.get_filename()
     with pytest.raises(UserError, match=rf"{Path(path).name[:6]}.* too large for the memory.*Crop"):
         predictor.predict(path)

@@ -125,5 +125,4 @@ def test_an_overlay_of_preprocessing_that_is_left_out_is_named(dataset, tmp_path
 def test_check_plans_from_the_data_whatever_run_is_in_the_folder(dataset, reference_run, tmp_path):
     harness.command("check", dataset, "--output_dir", reference_run, "--output", tmp_path / "plan.json").succeed()
     plan = Plan.load(tmp_path / "plan.json")
-    assert "planning" not in plan.data
     assert plan.global_batch_size != json.loads((reference_run / "models/plan.json").read_text())["global_batch_size"]

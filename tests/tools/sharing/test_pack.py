@@ -103,6 +103,12 @@ def test_nothing_local_is_packed(packed, reference_run, dataset):
         assert not [secret for secret in secrets if secret.encode() in (packed / name).read_bytes()], name
 
 
+def test_what_the_plan_was_made_from_stays_behind(packed, reference_run):
+    plan = read(reference_run / "models/plan.json")
+    del plan["data"]["planning"]
+    assert read(packed / "models/plan.json") == plan
+
+
 def test_a_zip_is_verified(packed, capsys):
     verify(str(packed.with_suffix(".zip")))
     outcomes = dict(reversed(line.split()[:2]) for line in capsys.readouterr().out.splitlines())

@@ -120,7 +120,7 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
         steps = (str(step.get("_target_")).rpartition(".")[2] for step in plan.chain)
         sections["Plan"].append(("preprocessing", ", ".join(steps)))
         config.get_parsed_content("validate::dataloader").preprocessing(dict(data.everything[0]))
-    return plan.without_planning()
+    return plan
 
 
 def check(

@@ -8,6 +8,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from rankwise import migrations, schema
+from rankwise.bundle.keys import METRICS
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.text import quoted
@@ -29,7 +30,6 @@ LOCAL = {
 }
 # What inference must do as validation did.
 PREDICTING = ("imports", "overlap", "tta", "largest_component", "preprocessing", "inferer", "postprocessing")
-METRICS = ("key_metric", "additional_metrics")
 # `monai.bundle.load` tells a config nothing of its folder, which the bundle's code must be imported from.
 OWN_FOLDER = (
     "$next((str(w.config_root_path.resolve().parent) for f, _ in __import__('traceback').walk_stack(sys._getframe()) "
@@ -61,7 +61,7 @@ def _training(base: Config, model: Trained, overlay: str | None) -> Config:
     config |= {name: quoted(value) for name, value in model.chosen.items()}
     for group in ("train", "validate"):  # the rest of these is wiring, a host's cases or the user's handlers
         config[group] = base[group] | {
-            id: part for id, part in ran.get(group, {}).items() if id in PREDICTING + METRICS
+            id: part for id, part in ran.get(group, {}).items() if id in (*PREDICTING, *METRICS)
         }
     if model.options.get("plan"):
         config["plan"] = "$@bundle_root + '/models/plan.json'"

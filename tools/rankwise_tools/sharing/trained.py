@@ -67,7 +67,8 @@ class Trained:
                 load_weights(network, read_weights(self.weights), exact=True)
             except UserError as refusal:
                 config = self.run.get("config", {})
-                if "network_def" not in config or is_planned(config["network_def"]):
+                spec = config.get("network_def")
+                if spec is None or (isinstance(spec, dict) and spec.get("_target_") == "rankwise.build_network"):
                     raise
                 if not self.trusted_path:
                     reason = str(refusal).removesuffix(trust.REMEDY).strip()
@@ -86,10 +87,6 @@ class Trained:
         return network.eval(), is_in_plan
 
 
-def is_planned(network_def: Any) -> bool:
-    return isinstance(network_def, dict) and network_def.get("_target_") == "rankwise.build_network"
-
-
 def rewired(config: dict[str, Any], name: str, plan: Plan) -> dict[str, Any]:
     """An earlier release's config file, with the wiring that today's components need."""
     shipped = catalogue.shipped()
@@ -100,7 +97,7 @@ def rewired(config: dict[str, Any], name: str, plan: Plan) -> dict[str, Any]:
 def _read(folder: Path, weights: Path, trust_code: bool) -> Trained:
     if not weights.is_file():
         raise UserError(f"There is no {weights}. Give the output_dir of a training run or a finished cross-validation.")
-    plan = stored.plan_beside(weights, trust_code).without_planning()
+    plan = stored.plan_beside(weights, trust_code)
     if not (folder / "run.json").exists() and (folder / "eval" / "run.json").exists():
         folder /= "eval"  # a run with no output_dir
     run = stored.record(folder / "run.json")

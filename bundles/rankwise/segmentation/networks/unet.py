@@ -87,7 +87,7 @@ def check_multiples(patch: Sequence[int], divisors: np.ndarray, slice_axis: int 
     """Every side must survive a U-Net's halvings, and its norms need two voxels at the bottom."""
     pooled = np.arange(3) != slice_axis
     if (patch % divisors).any() or (patch // divisors)[pooled].prod() < 2:
-        fitting = np.maximum(-(-np.array(patch) // divisors), 1 + pooled) * divisors
+        fitting = np.maximum(-(-np.array(patch) // divisors), np.where(pooled, 2, 1)) * divisors
         raise UserError(
             f"patch_size {list(patch)} does not suit the network, whose strides need multiples of "
             f"{divisors.tolist()} with more than one voxel left. Use {','.join(map(str, fitting))}."

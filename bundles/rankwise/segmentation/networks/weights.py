@@ -217,7 +217,7 @@ def load_weights(network: nn.Module, weights: Weights, *, exact: bool) -> LoadRe
 def _ends(network: nn.Module, theirs: Mapping[str, Tensor]) -> tuple[tuple[int, int], tuple[int, int]]:
     """(file's, network's) input channels and classes, from the first and last layers that both have."""
     layers = [
-        (theirs[key].shape, layer.weight.shape, int(getattr(layer, "transposed", False)))
+        (theirs[key].shape, layer.weight.shape, 1 if getattr(layer, "transposed", False) else 0)
         for name, layer in network.named_modules()
         if isinstance(layer, nn.modules.conv._ConvNd | nn.Linear)
         and (key := f"{name}.weight".lstrip(".")) in theirs

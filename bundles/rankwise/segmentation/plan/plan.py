@@ -102,7 +102,7 @@ class Plan:
         return plan
 
     def without_planning(self) -> "Plan":
-        """Without what only its own run needs, to resume."""
+        """Without what only its own run needs, to resume. A user's rules may have put local paths there."""
         return replace(self, data={name: value for name, value in self.data.items() if name != "planning"})
 
     def to_json(self) -> dict[str, Any]:

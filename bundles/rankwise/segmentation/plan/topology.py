@@ -92,7 +92,7 @@ def topology(spacing: ArrayLike, patch: ArrayLike) -> Topology:
             break
         kernel[spacing / spacing.min() < 2] = 3
         kernels.append(kernel.tolist())
-        stride = 1 + pooled
+        stride = np.where(pooled, 2, 1)
         strides.append(stride.tolist())
         spacing, size = spacing * stride, -(-size // stride)
     return Topology.around(patch, strides, [*kernels, [3] * len(size)])

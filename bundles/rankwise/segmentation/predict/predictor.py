@@ -94,12 +94,8 @@ class Predictor:
             cpu_kernels: False leaves the network with torch's own kernels.
             trust_code: import the modules that come with the model, or that its run names.
         """
-        for name, value in {
-            "device": str(device),
-            "precision": precision,
-            "tta": tta,
-            "trust_code": trust_code,
-        }.items():
+        arguments = {"device": str(device), "precision": precision, "tta": tta, "trust_code": trust_code}
+        for name, value in arguments.items():
             stored.checked(name, value)
         resources.refuse_unusable_gpus(device)
         device = resources.choose_device(device)

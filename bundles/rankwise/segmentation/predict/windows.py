@@ -43,7 +43,8 @@ def windows(size: int, patch: int, overlap: float, placement: str = "centred") -
     """One axis's evenly spread windows: each one's start, and Gaussian weights that add up to 1 at every voxel."""
     is_nnunets = placement == "nnunet"
     if size <= patch:
-        return {(size - patch + is_nnunets) // 2: torch.ones(patch)}
+        start = (size - patch + 1) // 2 if is_nnunets else (size - patch) // 2
+        return {start: torch.ones(patch)}
     count = math.ceil((size - patch) / max(patch * (1 - overlap), 1)) + 1
     starts = np.round(np.linspace(0, size - patch, count)).astype(int).tolist()
     centre = patch // 2 if is_nnunets else (patch - 1) / 2
