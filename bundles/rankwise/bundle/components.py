@@ -10,7 +10,7 @@ from rankwise.core.ranks.job import Job
 from rankwise.core.ranks.seeds import set_seeds
 from rankwise.errors import UserError
 from rankwise.segmentation.data import data
-from rankwise.segmentation.options import Options
+from rankwise.segmentation.options import Options, models_dir
 
 
 class Data(data.Data):
@@ -36,8 +36,7 @@ class BundleJob(Job):
         limits = options.resume, options.max_minutes, options.hang_timeout_seconds
         super().__init__(options.output_dir, options.device, backend, options.precision, *limits)
         self.options, self.task, self.num_workers, self.hosted = options, task, options.num_workers, True
-        root = Path(options.bundle_root)
-        self.models_dir = (root if self.output_dir == root / "eval" else self.output_dir) / "models"
+        self.models_dir = models_dir(options)
         self._config = callers.current()
         self.provenance = parser.provenance()  # for `run.json`
         self.tracking = {id: parser.value_of(id) for id in ("tracking_uri", "experiment_name", "run_name")}

@@ -60,6 +60,6 @@ class RunRecord:
         found = [path for path in map(folder.joinpath, MODEL_FILES) if path.exists()]
         if not (engine.state.is_resumed or engine.state.iteration) and any(path.suffix == ".pt" for path in found):
             logger.warning("%s held another run's model, which is now in %s.", folder, owned.set_aside(found))
-        plan = replace(self.plan, data=self.training.planner.plan().data)  # a host's cases are read only now
+        plan = replace(self.plan, data=self.training.plan.data)
         owned.write(folder / "plan.json", plan.text().encode(errors="surrogateescape"))
         owned.write_json(self.job.output_dir / "split.json", self.training.planner.data.checked.split)

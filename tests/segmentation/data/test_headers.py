@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -40,9 +41,7 @@ def scan(root):
 def predictor(root):
     """With a plan of today's format."""
     folder = shutil.copytree(root / "finished/models", root / "today")
-    plan = Plan.load(folder / "plan.json")
-    plan.unitless_spacing = None
-    plan.save(folder / "plan.json")
+    replace(Plan.load(folder / "plan.json"), unitless_spacing=None).save(folder / "plan.json")
     return rankwise.Predictor.load(folder / "model.pt", "cpu", "fp32")
 
 
@@ -215,7 +214,7 @@ def test_a_released_run_with_a_fixed_spacing_notices_one_corrected_case(tmp_path
 
 @pytest.mark.parametrize("module", ["data.images._read_nifti", "data.nonzero_box", "transforms.restore._fill"])
 def test_a_case_too_large_for_memory_is_named(module, predictor, scan, monkeypatch):
-    monkeypatch.setattr(f"rankwise.{module}", lambda *arguments: np.ones(2**60, np.uint8))
+    monkeypatch.setattr(f"rankwise.segmentation.{module}", lambda *arguments: np.ones(2**60, np.uint8))
     path = scan.get_filename()
     with pytest.raises(UserError, match=rf"{Path(path).name[:6]}.* too large for the memory.*Crop"):
         predictor.predict(path)

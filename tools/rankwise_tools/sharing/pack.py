@@ -17,6 +17,7 @@ from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.reading import read_json
 from rankwise.segmentation.plan import chain
+from rankwise.segmentation.predict import stored
 from rankwise.text import unquoted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import switch
@@ -115,11 +116,10 @@ def _check_models(models: Sequence[Trained]) -> None:
     for model in models:
         if model.plan.labels is None and "out_channels" in model.plan.network:
             raise UserError(f"{model.folder} is a masked autoencoder's run. Share its models/ folder, or fine-tune it.")
-        path = model.folder / "status.json"
-        state = read_json(path).get("state") if path.exists() else "finished"
-        if state != "finished" and len(models) > 1:
+        state = stored.unfinished(model.folder)
+        if state and len(models) > 1:
             raise UserError(f"{model.folder} is {state}, not finished. Finish the cross-validation, or pack one fold.")
-        if state != "finished":
+        if state:
             print(f"Warning: the run is {state}, not finished. Its best weights so far are packed.", file=sys.stderr)
         if model.plan.preprocessing != models[0].plan.preprocessing:
             raise UserError(f"{model.folder} has other preprocessing or classes than the first fold. Pack one fold.")
@@ -143,7 +143,9 @@ def _contents(
     are_in_plan = [model.network()[1] for model in models]  # also proves that the weights fit
     checkpoints = [f"{folder}/model.pt" for folder in folders]
     configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
-    plans = {f"{folder}/plan.json": model.plan for folder, model in zip(folders, models, strict=True)}
+    plans = {
+        f"{folder}/plan.json": model.plan.without_planning() for folder, model in zip(folders, models, strict=True)
+    }
     if overlay and "inference.json" in configs:
         as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
         if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):

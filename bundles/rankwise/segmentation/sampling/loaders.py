@@ -61,6 +61,7 @@ class PatchLoader(Loader):
     def start(self, _: Any = None) -> None:
         """Fit the sampling to the classes that the cases have, and the batch to the ranks. It reads the data."""
         self.planner.confirm()
+        self.plan = self.planner.plan()  # now with what a host's cases are like
         self.learn_classes(self.planner.data)
         scale, steps, ranks = self.job.options.batch_scale, self.steps_per_epoch, world.current().size
         if self.team_size > ranks:
