@@ -31,7 +31,7 @@ def start(bundle, output, overlay=None, ranks=1, adopted=True, **flags):
 
 
 def final_weights(folder):
-    return torch.load(max(folder.glob("checkpoints/*.pt")), weights_only=True)["objects"]["network"]
+    return torch.load(max(folder.glob("checkpoints/*.pt")), weights_only=True)["network"]
 
 
 def assert_same_run(folder, reference):

@@ -150,8 +150,7 @@ def checkpoint(saved: Config, models_dir: Path) -> Config:
         path = models_dir / "plan.json"
         data = world.from_leader(lambda: read_json(path)["data"] if path.is_file() else {})
         saved["planned"] = {name: data[name] for name in ("median_spacing", "preprocessed_voxels") if name in data}
-    objects = {name: saved[name] for name in ("network", "optimizer")}
-    return {**saved, "settings": settings, "engine": engine, "objects": objects}
+    return {**saved, "settings": settings, "engine": engine}
 
 
 def epochs_of(saved: Config) -> int:

@@ -55,7 +55,7 @@ def test_a_handlers_state_is_resumed_wherever_it_stands(dataset, reference_run, 
 
 def test_a_state_that_could_not_be_loaded_is_refused_at_once(dataset, tmp_path):
     job = train(dataset, tmp_path, overlay={"+train#handlers": [{"_target_": "test_edits.Unsafe"}]}).wait()
-    assert "handler Unsafe 1 could not be loaded safely" in job.error and not losses(tmp_path)
+    assert "Unsafe 1#self holds a Unsafe, which could not be loaded safely" in job.error and not losses(tmp_path)
 
 
 def test_a_run_continues_under_a_config_of_another_shape(dataset, reference_run, tmp_path):

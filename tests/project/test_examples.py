@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -166,3 +168,23 @@ def test_lightnings_own_sampler_on_a_partitioned_dataset_is_an_error(dataset, tm
     result = fit(tmp_path, dataset, "ddp", True, True)
     assert result.returncode and "use_distributed_sampler=False" in result.stderr
     assert not (tmp_path / "epoch_0").exists()
+
+
+def manuals_script(folder):
+    os.chdir(folder)
+    (script,) = re.findall(r"```python\n(.*?)```", (harness.ROOT / "docs/adopting.md").read_text(), re.S)
+    exec(script, {})
+
+
+def test_the_manuals_script_trains_alike_on_one_and_two_ranks(dataset, tmp_path):
+    runs = []
+    for ranks in (1, 2):
+        shutil.copytree(dataset, tmp_path / f"{ranks}/DATA")
+        harness.start_ranks(manuals_script, tmp_path / f"{ranks}", ranks=ranks).succeed()
+        runs.append(tmp_path / f"{ranks}/runs/script")
+    one, two = map(harness.losses, runs)
+    assert two == pytest.approx(one, abs=1e-5) and len(one) == 6 and one[-1] < one[0]
+    assert [(record["cases"], record["dice"] > 0) for record in harness.records(runs[1], "validation")] == [
+        (3, True)
+    ] * 3
+    assert "nothing to do" in harness.start_ranks(manuals_script, tmp_path / "2").succeed().output

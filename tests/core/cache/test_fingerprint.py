@@ -51,7 +51,7 @@ def print_fingerprints():
 def test_monais_transforms_have_the_same_fingerprints_in_a_new_process(capsys):
     assert {"LoadImaged", "Spacingd", "Orientationd", "CropForegroundd", "Lambdad"} < ordinary_transforms().keys()
     print_fingerprints()
-    script = "import test_fingerprint; test_fingerprint.print_fingerprints()"
+    script = "from core.cache import test_fingerprint; test_fingerprint.print_fingerprints()"
     environment = os.environ | {"PYTHONHASHSEED": "123"}
     other = subprocess.run([sys.executable, "-c", script], cwd=harness.TESTS, env=environment, capture_output=True)
     assert other.stdout.decode() == capsys.readouterr().out, other.stderr

@@ -208,10 +208,11 @@ def test_what_cannot_work_is_refused(arguments, cause):
         trainer_for(**arguments).run()
 
 
-def test_dropout_is_named_in_one_warning(caplog):
-    trainer_for(nn.Sequential(nn.Dropout(), Net(), nn.Dropout2d())).run()
+@pytest.mark.parametrize(("layer", "cause"), [(nn.Dropout2d(), "dropout."), (nn.RReLU(), "dropout or other random")])
+def test_random_draws_are_named_in_one_warning(caplog, layer, cause):
+    trainer_for(nn.Sequential(nn.Dropout(0), Net(), layer)).run()
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert warnings == ["Results depend on the number of ranks, because of dropout."]
+    assert len(warnings) == 1 and f"Results depend on the number of ranks, because of {cause}" in warnings[0]
 
 
 class OwnSum(Metric):

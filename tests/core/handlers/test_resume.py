@@ -35,7 +35,7 @@ def test_killed_in_mid_epoch_and_resumed_bit_for_bit(dataset, reference_run, tmp
 def test_three_ranks_with_dropout_and_batch_norm_resume_bit_for_bit(dataset, tmp_path):
     noisy = {"network_def#dropout": 0.2, "network_def#norm_name": "batch", "ddp": {"bucket_cap_mb": 0.01}}
     job = train(dataset, tmp_path / "straight", overlay=noisy, ranks=3).succeed()
-    assert "BatchNorm or dropout" in job.output
+    assert job.output.count("because of dropout.") == 1
     overlay = noisy | mishap("SIGTERM", 3, tmp_path, rank=2)
     train(dataset, tmp_path / "broken", overlay=overlay, ranks=3).succeed()
     assert status(tmp_path / "broken") == {"state": "stopped", "step": 3, "reason": "SIGTERM", "task": "train"}
@@ -50,7 +50,10 @@ def test_the_scaler_of_half_precision_is_resumed(dataset, tmp_path):
     assert train(dataset, tmp_path / "broken", overlay=mishap("SIGUSR1", 2, tmp_path), **flags).wait().codes == [75]
     train(dataset, tmp_path / "broken", **flags).succeed()
     assert_same_run(tmp_path / "broken", tmp_path / "straight")
-    scalers = [torch.load(tmp_path / run / "checkpoints/step_000000003.pt")["scaler"] for run in ("straight", "broken")]
+    scalers = [
+        torch.load(tmp_path / run / "checkpoints/step_000000003.pt")["engine"]["scaler"]
+        for run in ("straight", "broken")
+    ]
     assert scalers[0] == scalers[1] != {}
 
 
@@ -129,7 +132,7 @@ def test_checkpoint_files(tmp_path, caplog):
     for step in range(5):
         checkpoints.save(tmp_path, {"step": step})
     assert [torch.load(path, weights_only=True) for path in checkpoints.newest_first(tmp_path)] == [
-        {"format_version": 2, "step": step} for step in (4, 3, 2)
+        {"format_version": 3, "step": step} for step in (4, 3, 2)
     ]
     (tmp_path / "step_000000004.pt").write_bytes(b"")
     with caplog.at_level(logging.WARNING):

@@ -124,6 +124,7 @@ class Watch:
 
 def test_the_report_is_refreshed_during_training(dataset, tmp_path):
     early = {"_target_": "rankwise.Reporter", "validator": "@validate#evaluator", "first_seconds": 0}
+    early["output_dir"] = "@output_dir"
     train(dataset, tmp_path, overlay={"+train#handlers": [early, {"_target_": "test_report.Watch"}]}).succeed()
     page = Page(tmp_path / "early.html")
     assert "running" in page.text and "Loss" in page.images

@@ -103,7 +103,7 @@ def loader(device, device_transforms=(), workers=0):
     dataset = rankwise.SharedCacheDataset([case(seed=seed) for seed in range(5)], enabled=False)
     stages = Stages(spatial().patch, device_transforms)
     plan = rankwise.Plan("dynunet_ddp", ["a", "b"], REGIONS, "RAS", None, "cubic", [], [8, 8, 6], 3, {})
-    return rankwise.PatchLoader(job, plan, dataset, stages)
+    return rankwise.PatchLoader(job, SimpleNamespace(plan=lambda: plan), dataset, stages)
 
 
 def test_the_loader_sends_pinned_samples_a_step_ahead():

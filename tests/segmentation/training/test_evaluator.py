@@ -10,14 +10,13 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Events
 from monai.handlers import MeanIoUHandler, from_engine
 from monai.transforms import Transform
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
 from rankwise import CaseLoader, MaskEvaluator, Plan, Predictor, Preprocessing, Scorer, SharedCacheDataset, UserError
-from rankwise.core.engine.metrics import attach_metrics
 from rankwise.core.ranks import resources
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.training.case_list import CaseList
@@ -171,7 +170,7 @@ def test_a_key_metric_that_is_nan_is_the_worst(dataset, reference_run):
 def test_metrics_that_cannot_work_are_refused(dataset, reference_run):
     for key, message in [({"dice": MeanIoUHandler()}, "'dice' is taken"), (MeanIoUHandler(), "needs a name")]:
         with pytest.raises(UserError, match=message):
-            attach_metrics(Engine(print), key, None)
+            evaluator_on("cpu", dataset, reference_run, key_val_metric=key)
     with pytest.raises(UserError, match="must always prefer"):
         direction(lambda new, best: new > best + 0.01)
     with pytest.raises(UserError, match="Nothing would score"):

@@ -60,8 +60,8 @@ CONFIG = {
             {"_target_": "TensorBoardStatsHandler", "log_dir": "@output_dir", "output_transform": LOSS},
         ],
         "trainer": {"_target_": "SupervisedTrainer", "device": "@device", "max_epochs": "@epochs", "amp": True}
-        | {"train_data_loader": "@train#dataloader", "network": "@network", "loss_function": "@loss"}
-        | {"optimizer": "@optimizer", "train_handlers": "@train#handlers"},
+        | {"train_data_loader": "@train#dataloader", "network": "@network", "loss_function": "@###loss"}
+        | {"optimizer": "@optimizer", "train_handlers": "@##handlers"},
     },
     "validate": {
         "dataset": {"_target_": "Dataset", "data": "$@cases[:3]", "transform": "@fixed"},

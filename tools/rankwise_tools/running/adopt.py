@@ -44,11 +44,16 @@ class Bundle:
         pattern = rf"(monai\.[\w.]+\.)?({'|'.join(names)})"
         return [id for id, target in self.classes.items() if re.fullmatch(pattern, target)]
 
+    def value(self, id: str) -> Any:
+        """With relative references written out, so that it can stand elsewhere."""
+        value = self.config.get(id)
+        return ConfigParser.resolve_relative_ids(id, value).replace("::", "#") if isinstance(value, str) else value
+
     def follow(self, id: str) -> str:
         """The id that a plain reference stands for."""
         for _ in range(len(self.classes)):  # references may go round in circles
-            if found := re.fullmatch(r"\$?@(\w+((#|::)\w+)*)", str(self.config.get(id))):
-                id = found[1].replace("::", "#")
+            if found := re.fullmatch(r"\$?@([\w#]+)", str(self.value(id))):
+                id = found[1]
         return id
 
     def obstacles(self) -> list[str]:
@@ -115,7 +120,7 @@ class Overlay:
         interval = options.pop("checkpoint_interval_seconds")
         job = {"_target_": "rankwise.Job", "output_dir": "@output_dir", "device": f"@{trainer}#device", **options}
         entries[f"{trainer}#job"] = job
-        loss = config.get(f"{trainer}#loss_function")
+        loss = bundle.value(f"{trainer}#loss_function")
         entries[f"{trainer}#loss_function"] = {"_target_": "rankwise.GlobalBatchLoss", "loss": loss}
         self.notes.append("The loss and BatchNorm span the batch of all ranks, which is the bundle's batch_size.")
         recipe = {"_target_": "rankwise.AdoptedRecipe", "trainer": trainer}
@@ -142,7 +147,7 @@ class Overlay:
 
     def _append(self, id: str, ours: str) -> None:
         """By reference where the bundle has one, so that a later override of its handlers keeps ours."""
-        theirs = self.config.get(id)
+        theirs = self.bundle.value(id)
         if isinstance(theirs, str):
             self.entries[id] = f"$[*({re.sub('^%', '@', theirs.removeprefix('$'))} or []), *{ours}]"
         else:

@@ -196,7 +196,8 @@ def card(
     parts += [recipe.caution(models[0]), _markdown(storage.doubt_about_model(plan) or "")]
     parts += ["## Data and model", _table(("", ""), [fact for fact in facts if fact[1]])]
     # The metadata's exact versions would replace the reader's torch and may not suit their Python.
-    packages = [f"monai=={meta['monai_version']}", "'torch>=2.8,!=2.9.*'", *meta["required_packages_version"]]
+    packages = [f"monai=={meta['monai_version']}", "'torch>=2.8,!=2.9.*'", "'filelock>=4.1'"]
+    packages += [name for name in meta["required_packages_version"] if name != "filelock"]
     commands = ["pip install " + " ".join(packages)]
     run = "python -m monai.bundle run --config_file"
     if plan.labels:

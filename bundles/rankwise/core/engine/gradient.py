@@ -12,7 +12,6 @@ from monai.engines import IterationEvents
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
@@ -21,7 +20,7 @@ from rankwise.core.engine.objective import Objective, Statistics
 from rankwise.core.ranks import heartbeat, world
 from rankwise.core.ranks.clock import Mark
 from rankwise.core.ranks.devices import autocast, guard_narrow_maps
-from rankwise.core.ranks.seeds import derive, set_seeds
+from rankwise.core.ranks.seeds import derive, generator_states, set_seeds
 from rankwise.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class Gradient:
         self.objective: Any = objective or Objective(trainer.loss_function)
         self.syncs: list[tuple[Mark, Mark]] = []
         self.halos: list[tuple[Mark, Mark]] = []
-        self.is_rehearsing = False
+        self.is_rehearsing = self.has_warned = False
 
     def start(self) -> None:
         """Refuse what cannot work, before anything is cached."""
@@ -98,21 +97,19 @@ class Gradient:
         self.accumulates = most is not None and self.trainer.loader.global_batch_size > most * self.ranks
         self.batch_norm = GlobalBatchNorm(self.network, None if self.accumulates else group)
         self.is_distributed = False
-        if causes := {*filter(None, map(self._inexact, self.network.modules()))} | self._own_batching():
+
+    def _warn_if_inexact(self, seed: int) -> None:
+        """After the first forward pass, which began from `seed`."""
+        self.has_warned, after, layers = True, generator_states(), list(self.network.modules())
+        set_seeds(seed)
+        causes = {type(layer).__name__ for layer in layers if isinstance(layer, _BatchNorm) and not can_span(layer)}
+        if self.accumulates and any(isinstance(layer, _BatchNorm) for layer in layers):
+            causes.add("BatchNorm under micro_batch_size")
+        if after != generator_states():
+            drops = any("Drop" in type(layer).__name__ and getattr(layer, "p", 1) for layer in layers)
+            causes.add("dropout" if drops else "dropout or other random draws in the network or in prepare_batch")
+        if causes:
             logger.warning("Results depend on the number of ranks, because of %s.", " and ".join(sorted(causes)))
-
-    def _inexact(self, layer: nn.Module) -> str | None:
-        rates = [getattr(layer, name, 0) for name in ("drop_prob", "dropout", "dropout_rate")]
-        if any(isinstance(rate, float) and rate for rate in rates) or (isinstance(layer, _DropoutNd) and layer.p):
-            return "dropout"
-        if isinstance(layer, _BatchNorm) and self.accumulates:
-            return "BatchNorm under micro_batch_size"
-        return type(layer).__name__ if isinstance(layer, _BatchNorm) and not can_span(layer) else None
-
-    def _own_batching(self) -> set[str]:
-        functions = self.trainer.prepare_batch, getattr(self.trainer.data_loader, "collate_fn", None)
-        own = [one for one in functions if one and not str(one.__module__).startswith(("monai.", "torch."))]
-        return {f"{getattr(one, '__name__', type(one).__name__)}, if it mixes or draws at random" for one in own}
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -165,6 +162,8 @@ class Gradient:
             for data, slots in parts:
                 with nullcontext() if data is parts[-1][0] else getattr(self.model, "no_sync", nullcontext)():
                     statistics = self.forward(self.model, data, derive(seed, slots.start))
+                    if not self.has_warned:
+                        self._warn_if_inexact(derive(seed, slots.start))
                     if spans and (table or self.group is not None):
                         statistics = _with_rows(table or self._gather([statistics]), filled, slots, statistics)
                     loss = self.objective.reduce(statistics)
@@ -216,6 +215,8 @@ class Gradient:
 
     def _gather(self, parts: Sequence[Statistics]) -> Statistics:
         """The rows of the global batch, in slot order and without gradients."""
+        if len({tensor.shape[:1] for head in parts[0] for tensor in head}) > 1:
+            raise UserError("The loss gets a tensor that has no row for each sample, so ranks cannot share the batch.")
         own = [[torch.cat(pieces).detach() for pieces in zip(*head, strict=True)] for head in zip(*parts, strict=True)]
         slots = range(self.slots.start, self.filled, self.slots.step)
         flat = [tensor.reshape(len(slots) or 1, -1).float() for head in own for tensor in head]

@@ -69,6 +69,8 @@ class Checkpointer:
     ) -> None:
         if type(interval_seconds) not in (int, float) or not interval_seconds >= 0:
             raise UserError(f"checkpoint_interval_seconds cannot be {interval_seconds!r}. Set it to a number from 0.")
+        if taken := {"format_version", "step", "engine", "finished", "ranks", "settings"} & {*(objects or ())}:
+            raise UserError(f"A checkpoint uses the name {min(taken)!r} itself. Give the object another.")
         self.folder, self.interval_seconds = Path(folder), interval_seconds
         self.objects, self.recipe = dict(objects or {}), recipe or Recipe()
         self.writer = ThreadPoolExecutor(1, "checkpoints")
@@ -102,7 +104,7 @@ class Checkpointer:
         changes = list(itertools.islice(self.recipe.differences(saved, self.settings, engine), MOST_DIFFERENCES))
         if state.max_epochs < epochs:
             changes.append(f"epochs was {epochs} and is now {state.max_epochs}")
-        changes += [f"the checkpoint has no {name}" for name in self.objects.keys() - saved["objects"].keys()]
+        changes += [f"the checkpoint has no {name}" for name in self.objects.keys() - saved.keys()]
         if changes and step == 0:
             return  # there is nothing to lose, as after running out of memory in the first step
         if changes:
@@ -124,7 +126,7 @@ class Checkpointer:
 
     def _load_objects(self, _: Any = None, keep: bool = False) -> None:
         for name, target in self.objects.items() if self.saved else ():
-            state = self.saved["objects"][name]
+            state = self.saved[name]
             if isinstance(target, torch.optim.Optimizer):
                 for theirs, ours in zip(state["param_groups"], target.param_groups, strict=True):
                     theirs |= {key: ours[key] for key in NOT_RESTORED if key in ours}
@@ -145,7 +147,7 @@ class Checkpointer:
 
     def _state(self) -> dict[str, Any]:
         objects = {name: source.state_dict() for name, source in self.objects.items()}
-        return {"step": self.engine.state.iteration, "engine": self.engine.state_dict(), "objects": objects}
+        return {**objects, "step": self.engine.state.iteration, "engine": self.engine.state_dict()}
 
     def _hold(self) -> None:
         """A run that is stopped in a validation repeats the epoch's end, so a scheduler must not have stepped yet."""
@@ -167,7 +169,7 @@ class Checkpointer:
             if self.writing:
                 self.writing.result()
             state = checkpoints.snapshot(self.before_epoch_end or self._state())
-            checkpoints.refuse_unless_finite(state["objects"].get("network", {}))
+            checkpoints.refuse_unless_finite(state.get("network", {}))
             state |= {"finished": finished, "ranks": world.current().size, "settings": self.settings}
             self.saved_at, self.writing = time.monotonic(), self.writer.submit(self._write, state)
             if wait:

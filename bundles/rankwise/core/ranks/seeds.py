@@ -23,4 +23,5 @@ def set_seeds(seed: int) -> None:
 def generator_states() -> tuple[Any, ...]:
     """Of the global generators. They differ after any draw."""
     numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return random.getstate(), numpy[1].tobytes(), numpy[2:], *(state.numpy().tobytes() for state in states)

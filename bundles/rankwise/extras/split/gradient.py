@@ -64,7 +64,7 @@ class SplitGradient(PatchGradient):
         split, team = self._split(image.shape[1:]), self.team
         with split.on_slabs():
             heads = self.objective.heads_of(self.infer(model, split.slabs.of(image, team.index)))
-        if self.keeps_logits and torch.is_grad_enabled():
+        if self.keeps_logits and not self.is_rehearsing:
             self.logits += split.gathered(heads[0].detach().float(), split.heads[0]).unbind()
         own = []
         for head, whole in zip(heads, split.heads, strict=True):

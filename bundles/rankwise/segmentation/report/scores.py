@@ -10,7 +10,6 @@ import torch
 from monai.metrics.utils import get_edge_surface_distance
 
 from rankwise.core.cache.boxed import nonzero_box
-from rankwise.core.engine.metrics import RECORD_FIELDS
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.report import lesions as lesion_scores
 from rankwise.segmentation.report.page import number
@@ -26,6 +25,7 @@ from rankwise.wording import counted
 # What BraTS charges when only one of prediction and label is empty: the diagonal of its volumes.
 BRATS_WORST_HD95_MM = 373.13
 SURFACE_TOLERANCE_MM = 1.0
+SUMMARY_FIELDS = {"kind", "step", "epoch", "cases", "loss", "mean_dice", "dice", "key_metric", "score"}
 
 
 def confusion(prediction: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -145,7 +145,7 @@ def describe(summary: dict[str, Any]) -> str:
         own = f"mean Dice {number(summary['mean_dice'])} over {cases} ({classes})"
     else:
         own = f"loss {number(summary['loss'])} over {cases}" if "loss" in summary else cases
-    others = [name for name in summary if name not in RECORD_FIELDS and not isinstance(summary[name], list | dict)]
+    others = [name for name in summary if name not in SUMMARY_FIELDS and not isinstance(summary[name], list | dict)]
     told = [f"{name} {number(summary[name])}" + (" (key metric)" if name == key else "") for name in others]
     return "; ".join([own, *told])
 

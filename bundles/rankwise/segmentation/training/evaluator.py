@@ -22,13 +22,13 @@ from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.plan.planner import Planner
 from rankwise.segmentation.predict import zoo
 from rankwise.segmentation.predict.predictor import Predictor
+from rankwise.segmentation.report.scores import SUMMARY_FIELDS
 from rankwise.segmentation.sampling.cases import CaseLoader
 from rankwise.segmentation.training.case_list import CaseList
 
 logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, Any] | None
-SUMMARY_FIELDS = {"loss", "mean_dice", "dice", "key_metric", "score"}
 
 
 def direction(is_better: Callable[[float, float], bool]) -> int:

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
 
-import torch
 from monai.engines import IterationEvents
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -126,8 +125,7 @@ class PatchGradient(Gradient):
         self.logits, self.trainer.state.output = [], [{}]
         loss = super().__call__(batch, seed, filled)
         if self.keeps_logits and not self.is_rehearsing:
-            logits = self.logits[-len(batch) :]
-            self.trainer.state.output = outputs(batch, logits, not self.trainer.postprocessing, self.plan.labels)
+            self.trainer.state.output = outputs(batch, self.logits, not self.trainer.postprocessing, self.plan.labels)
         return loss
 
     def _parts(self, batch: Sequence[Sample], slots: range) -> list[Part]:
@@ -142,7 +140,7 @@ class PatchGradient(Gradient):
 
     def _statistics(self, model: nn.Module, image: Tensor, target: Tensor, further: dict[str, Tensor]) -> Statistics:
         output = self.infer(model, image)
-        if self.keeps_logits and torch.is_grad_enabled():
+        if self.keeps_logits and not self.is_rehearsing:
             self.logits += self.objective.heads_of(output)[0].detach().float().unbind()
         return self.objective.statistics(output, target, **further)
 
