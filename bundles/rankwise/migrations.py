@@ -137,7 +137,8 @@ def with_todays_wiring(config: Config, shipped: Config) -> Config:
 def checkpoint(saved: Config, models_dir: Path) -> Config:
     """One of format 1 or 2 in today's. All ranks must ask."""
     is_first = saved["format_version"] == 1
-    saved = {"batch_scale": 1, "samples_rare": False, "is_out_of_patience": False, "tuning": {}, "handlers": {}} | saved
+    added: Config = {"batch_scale": 1, "samples_rare": False, "is_out_of_patience": False, "tuning": {}, "handlers": {}}
+    saved = added | saved
     engine = {name: saved[name] for name in ("epoch", "epoch_is_open", "scores", "precision", "scaler", "handlers")}
     engine |= {name: saved.get(name, 0) for name in ("skipped_steps", "skipped_in_a_row")}
     engine |= {"iteration": saved["step"], "max_epochs": saved["epochs"]}
@@ -148,7 +149,7 @@ def checkpoint(saved: Config, models_dir: Path) -> Config:
     settings = {"undrawn": {}, "ema_decay": None, **saved["settings"], "precision": saved["precision_option"]}
     if is_first:  # it has no grids, but two sums in its plan follow from the cases' spacing
         path = models_dir / "plan.json"
-        data = world.from_leader(lambda: read_json(path)["data"] if path.is_file() else {})
+        data: Config = world.from_leader(lambda: read_json(path)["data"] if path.is_file() else {})
         saved["planned"] = {name: data[name] for name in ("median_spacing", "preprocessed_voxels") if name in data}
     return {**saved, "settings": settings, "engine": engine}
 

@@ -19,7 +19,7 @@ import torch
 
 from harness import ROOT, losses, records, start, status
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/README.md"))]
 SHORT = " --epochs 1 --steps_per_epoch 2"
 
 

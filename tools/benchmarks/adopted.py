@@ -115,9 +115,9 @@ def full_size() -> dict[str, Any]:
 def dice(seeds: tuple[int, ...] = (123, 1, 2)) -> dict[str, Any]:
     overlay = {**DICE, "dataset_dir": str(workspace.hippocampus_source())}
     return {
-        seed: {"stock": _measure(overlay, False, 1, seed), "adopted_two_ranks": _measure(overlay, True, 2, seed)}
+        str(seed): {"stock": _measure(overlay, False, 1, seed), "adopted_two_ranks": _measure(overlay, True, 2, seed)}
         for seed in seeds
-    }  # type: ignore[misc]
+    }
 
 
 if __name__ == "__main__":

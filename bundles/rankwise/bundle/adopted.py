@@ -9,8 +9,8 @@ from rankwise.core.handlers.checkpointer import Recipe
 from rankwise.core.ranks import process
 from rankwise.core.ranks.seeds import set_seeds
 
-ARGUMENTS = ("network", "optimizer", "loss_function", "train_data_loader", "inferer", "prepare_batch", "amp")
-ARGUMENTS += ("accumulation_steps", "max_grad_norm", "job::precision")
+ARGUMENTS = ["network", "optimizer", "loss_function", "train_data_loader", "inferer", "prepare_batch", "amp"]
+ARGUMENTS += ["accumulation_steps", "max_grad_norm", "job::precision"]
 # Where a run is and how fast it goes. The data is compared by its content instead.
 FREE = re.compile(
     r"(.*::)?(device|bundle_root|\w+_dir|num_workers|cache_\w+|pin_memory|persistent_workers|prefetch_factor|progress)"

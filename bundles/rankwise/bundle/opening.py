@@ -22,7 +22,7 @@ ZOO_IDS = {
     "validate::key_metric": "validate::evaluator::key_val_metric",
     "validate::additional_metrics": "validate::evaluator::additional_metrics",
 }
-WORDS = {"true": True, "false": False, "null": None}
+WORDS: dict[str, bool | None] = {"true": True, "false": False, "null": None}
 
 
 def open_config() -> ConfigParser | None:

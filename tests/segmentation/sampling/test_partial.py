@@ -19,6 +19,7 @@ from rankwise.segmentation.data import annotated
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.predict.zoo import without_undrawn
 from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import read_table
 from rankwise_tools.data import phantoms
 from tools.running.test_folds import folds
 
@@ -145,7 +146,7 @@ def test_check_reports_partial_labels_and_a_loss_that_cannot_take_them(partial):
 
 def test_score_leaves_undrawn_classes_out(dataset, partial, tmp_path):
     harness.command("score", dataset / "labelsTr", partial / "labelsTr", "--output", tmp_path / "cases.csv").succeed()
-    for row in scores.read_table(tmp_path / "cases.csv"):
+    for row in read_table(tmp_path / "cases.csv"):
         if row["case"] in LACKING and row["class"] == "organ":
             assert {value for key, value in row.items() if key not in ("case", "class")} == {None}
         else:
@@ -194,7 +195,7 @@ def test_folds_leave_undrawn_classes_out(partial, tmp_path):
     recipe = {**harness.TINY, "epochs": 1, "overlay": harness.configs(overlay=harness.TINY_NETWORK)[-1]}
     folds(dataset_dir=partial, output_dir=tmp_path, folds="0,1", lesions=True, **recipe).succeed()
     for path in tmp_path.glob("cases*.csv"):
-        rows = scores.read_table(path)
+        rows = read_table(path)
         blank = {row["case"] for row in rows if row["dice"] is None}
         assert blank == {row["case"] for row in rows} & {*LACKING} != set()
         assert all((row["dice"] is None) == (row["lesion_f1"] is None) == (row["volume_ml"] is None) for row in rows)

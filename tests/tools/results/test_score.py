@@ -11,7 +11,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.reading import read_json
 from rankwise.segmentation.data.labels import Labels
-from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import read_table
 from rankwise_tools.data import phantoms
 from rankwise_tools.results import postprocessing
 from rankwise_tools.results.masks import Pair
@@ -37,7 +37,7 @@ def pair(root, name, prediction, truth, affine=None):
 
 def scored(root, **flags):
     score(str(root / "predicted"), str(root / "true"), output=str(root / "cases.csv"), **flags)
-    return scores.read_table(root / "cases.csv")
+    return read_table(root / "cases.csv")
 
 
 def test_known_scores_in_millimetres_with_names_that_stay_text(tmp_path, capsys):
@@ -99,7 +99,7 @@ def test_it_gives_the_table_of_an_evaluation(dataset, reference_run, tmp_path):
     shown = harness.command("score", tmp_path, dataset / "labelsTr", "--lesions", "met").output
     assert (tmp_path / "cases.csv").read_text() in shown and "lesion_hd95" in shown
     assert read_json(tmp_path / "patients.json") == [
-        sorted({row["case"] for row in scores.read_table(tmp_path / "cases.csv")})
+        sorted({row["case"] for row in read_table(tmp_path / "cases.csv")})
     ]
 
 

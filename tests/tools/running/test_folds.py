@@ -18,7 +18,7 @@ import harness
 from harness import losses, records, status
 from rankwise.files import write_json
 from rankwise.reading import read_json
-from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import COLUMNS, read_table, write_table
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
 from rankwise_tools.running import jobs
@@ -66,7 +66,7 @@ def crossed(recipe, tmp_path_factory):
 
 def test_every_case_is_scored_once_with_its_folds_last_weights(crossed, reference_run):
     root = crossed.folder
-    rows, summary = scores.read_table(root / "cases.csv"), read_json(root / "summary.json")
+    rows, summary = read_table(root / "cases.csv"), read_json(root / "summary.json")
     assert [row["case"] for row in rows] == [f"case_{index:03d}" for index in range(10) for _ in range(2)]
     harness.assert_same_run(root / "fold_0", reference_run)
     last = [records(root / f"fold_{fold}", "validation")[-1]["mean_dice"] for fold in range(5)]
@@ -80,7 +80,7 @@ def test_every_case_is_scored_once_with_its_folds_last_weights(crossed, referenc
 def test_lesions_are_scored_from_the_saved_masks_and_an_old_table_gains_the_new_columns(crossed, dataset, tmp_path):
     root = shutil.copytree(crossed.folder, tmp_path / "cv")
     old = root / "fold_0/out_of_fold/cases.csv"
-    scores.write_table(old, scores.read_table(old), scores.COLUMNS)
+    write_table(old, read_table(old), COLUMNS)
     folds("--collect", output_dir=root).succeed()
     assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
     assert "lesion F1" in folds("--collect", "--lesions", output_dir=root).succeed().output
@@ -173,7 +173,7 @@ def test_a_job_array_gives_what_one_machine_gives(crossed, recipe, tmp_path):
     assert "have not finished: fold_2." in folds("--collect", output_dir=tmp_path).wait().error
     folds(job="fold_2", nproc=1, output_dir=tmp_path).succeed()
     folds("--collect", output_dir=tmp_path).succeed()
-    ours, theirs = (scores.read_table(root / "cases.csv") for root in (tmp_path, crossed.folder))
+    ours, theirs = (read_table(root / "cases.csv") for root in (tmp_path, crossed.folder))
     assert len(ours) == 8 and all(row in theirs for row in ours)
 
 
@@ -221,7 +221,7 @@ def test_hippocampus_on_two_slots_survives_a_kill(real_data, tmp_path):
     names = [path.name.removesuffix(".nii.gz") for path in flags["dataset_dir"].glob("labelsTr/[!.]*.nii.gz")]
     assert len(names) == 208 and "over 208 cases" in second.output
     assert Counter((tmp_path / "tally").read_text().split()) == Counter(names)
-    scored = Counter((row["case"], row["class"]) for row in scores.read_table(root / "cases.csv"))
+    scored = Counter((row["case"], row["class"]) for row in read_table(root / "cases.csv"))
     assert scored == Counter((name, part) for name in names for part in ("Anterior", "Posterior"))
 
 

@@ -14,7 +14,7 @@ import torch
 import environments
 import harness
 from rankwise import UserError
-from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import read_table, write_table
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
 from rankwise_tools.sharing.pack import pack
@@ -211,7 +211,7 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
     shutil.copytree(reference_run, tmp_path / "cv/fold_0")
     harness.train(dataset, tmp_path / "cv/fold_1", fold=1, seed=1).succeed()
     rows = [{"case": f"case_00{n}", "class": "organ", "dice": n / 4, "hd95": 1.0, "surface_dice": 1.0} for n in (1, 2)]
-    scores.write_table(tmp_path / "cv/cases.csv", rows)
+    write_table(tmp_path / "cv/cases.csv", rows)
     bundle = unpack(tmp_path / "cv", tmp_path)
     assert read(bundle / "configs/metadata.json")["eval_metrics"]["mean_dice"] == 0.375
     folds = [str(tmp_path / f"cv/fold_{k}/models/model_final.pt") for k in (0, 1)]
@@ -220,7 +220,7 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
     np.testing.assert_equal(ours, predict(images, tmp_path / "both", checkpoint=folds))
     alone = predict(images, tmp_path / "first", checkpoint=folds[0])
     assert any((ours[name] != alone[name]).any() for name in ours)
-    scores.write_table(tmp_path / "cv/cases_postprocessed.csv", rows[1:])
+    write_table(tmp_path / "cv/cases_postprocessed.csv", rows[1:])
     (tmp_path / "cv/summary.json").write_text('{"largest_component": ["organ"]}')
     unpack(tmp_path / "cv", tmp_path)
     assert read(bundle / "configs/metadata.json")["eval_metrics"]["mean_dice"] == 0.5
@@ -232,7 +232,7 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
 
 def test_a_packed_bundle_scores_every_case_of_new_data(packed, dataset, tmp_path):
     harness.start("evaluate", dataset, tmp_path, bundle=packed).succeed()
-    assert len({row["case"] for row in scores.read_table(tmp_path / "cases.csv")}) == 10
+    assert len({row["case"] for row in read_table(tmp_path / "cases.csv")}) == 10
 
 
 def run_with_path(folder, words):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwise.errors import UserError, memory_for
+from rankwise.errors import UserError
+from rankwise.limits import memory_for
 from rankwise.segmentation.data.images import RESTORE, Volume
 from rankwise.segmentation.data.listing import Problem
 

@@ -12,9 +12,10 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.images import Volume
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.sampling.loaders import PatchLoader
-from rankwise.segmentation.sampling.samples import Sample, Stages
+from rankwise.segmentation.sampling.samples import Stages
 from rankwise.segmentation.transforms import grid
 from rankwise.segmentation.transforms.patch import RandPatchd
+from rankwise.segmentation.transforms.sample import Sample
 
 
 @dataclass

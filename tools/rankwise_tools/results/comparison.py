@@ -10,6 +10,7 @@ from rankwise.segmentation.report.page import number, tag
 from rankwise.segmentation.report.report import case_table, series_of
 from rankwise.segmentation.report.run import Run
 from rankwise.segmentation.report.slices import colour
+from rankwise.segmentation.report.table import Row, read_table
 from rankwise.wording import counted
 
 HEAD = ["run", "ranks", "batch", "step, s", "samples/s", "speed-up", "efficiency", "validation", "bound", "state"]
@@ -20,7 +21,7 @@ HOW_TO_READ = (
 UNLIKE = "These runs differ in network or patch size, so their samples are not the same amount of work."
 
 
-def on_shared_cases(rows: dict[str, list[scores.Row]]) -> tuple[dict[str, dict[str, Any]], str]:
+def on_shared_cases(rows: dict[str, list[Row]]) -> tuple[dict[str, dict[str, Any]], str]:
     """If runs were scored on different cases: each one's summary on those that all share, and a sentence about it."""
     cases = {name: {row["case"] for row in own} for name, own in rows.items() if own}
     if len({*map(frozenset, cases.values())}) < 2:
@@ -96,7 +97,7 @@ def _differences(runs: dict[str, Run]) -> page.Html:
 def _out_of_fold(folder: Path, root: Path) -> page.Html:
     if not (folder / "cases.csv").is_file():
         return page.Html()
-    rows = scores.read_table(folder / "cases.csv")
+    rows = read_table(folder / "cases.csv")
     note = tag("p", "Each fold's last weights, without post-processing.")
     title = "Out-of-fold scores" + ("" if folder == root else f" of {folder.name}")
     by_class = agreement.scores_by_class(rows, Run(folder).patients)

@@ -12,6 +12,7 @@ from rankwise.segmentation.data import images
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.volumes import voxel_ml
 from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import Row
 from rankwise.segmentation.transforms.preprocess import read_label_indices
 from rankwise.wording import counted
 
@@ -60,10 +61,10 @@ def score_pairs(
     change: Callable[[np.ndarray], np.ndarray] = lambda prediction: prediction,
     tolerance_mm: float = scores.SURFACE_TOLERANCE_MM,
     lesions: bool | str = False,
-) -> list[scores.Row]:
+) -> list[Row]:
     """The table of an evaluation, after `change` to each prediction."""
 
-    def work(pair: Pair) -> list[scores.Row]:
+    def work(pair: Pair) -> list[Row]:
         prediction, truth = pair.read(labels)
         predicted = labels.to_indices(change(prediction.array[0]))
         how = truth.spacing, tolerance_mm, voxel_ml(truth.affine), lesions

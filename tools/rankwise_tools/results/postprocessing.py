@@ -7,6 +7,7 @@ import numpy as np
 
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import Row
 from rankwise.segmentation.transforms.restore import FOREGROUND, KeepLargestComponentd
 from rankwise_tools.results.masks import Pair, for_each
 
@@ -33,7 +34,7 @@ def choose(pairs: Sequence[Pair], labels: Labels) -> list[str]:
 def _try(pairs: Sequence[Pair], labels: Labels, chosen: Sequence[str], candidates: Sequence[str]) -> list[Any]:
     """The summary with `chosen` alone, and with each of `candidates` after it."""
 
-    def work(pair: Pair) -> list[list[scores.Row]]:
+    def work(pair: Pair) -> list[list[Row]]:
         prediction, truth = (volume.array[0] for volume in pair.read(labels))
         prediction = keeping_largest(labels, chosen)(prediction)
         variants = (keeping_largest(labels, step)(prediction) for step in ([], *([name] for name in candidates)))

@@ -17,6 +17,7 @@ from rankwise.segmentation.data.layouts import ROLE_IN_NAME
 from rankwise.segmentation.data.listing import Case, Listing, images_by_name, two_files
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import scores
+from rankwise.segmentation.report.table import Row, refuse_foreign_table, table_text, write_table
 from rankwise.wording import counted
 from rankwise_tools.arguments import lesion_rule, number
 from rankwise_tools.results import tables
@@ -53,7 +54,7 @@ def score(
     if output is True or (output and Path(output).is_dir()):
         raise UserError("--output names a file, such as cases.csv.")
     if output:
-        scores.refuse_foreign_table(Path(output).expanduser(), "--output")
+        refuse_foreign_table(Path(output).expanduser(), "--output")
     folder = Path(labels).expanduser().absolute()
     predicted, true = _masks_in(Path(predictions).expanduser()), _masks_in(folder)
     listing = brats.find_case_folders(folder, labelled=True) if not true else Listing("masks", [])
@@ -69,7 +70,7 @@ def score(
     if output:
         _write(Path(output).expanduser(), rows)
     else:
-        print(scores.table_text(rows), end="", flush=True)
+        print(table_text(rows), end="", flush=True)
     stream = sys.stdout if output else sys.stderr
     print(as_text(*tables.class_table(rows)), file=stream)
     print(f"Result: {scores.describe(scores.summarise(rows))}.", file=stream)
@@ -78,10 +79,10 @@ def score(
         print(f"Warning: {unmatched} left out, such as {left[0]}.", file=sys.stderr)
 
 
-def _write(path: Path, rows: list[scores.Row]) -> None:
+def _write(path: Path, rows: list[Row]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scores.write_table(path, rows)
+        write_table(path, rows)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
 

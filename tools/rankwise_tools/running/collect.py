@@ -12,6 +12,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import patients, scores, table
 from rankwise.segmentation.report.page import number
+from rankwise.segmentation.report.table import Row, read_table, refuse_foreign_table, write_table
 from rankwise.wording import counted
 from rankwise_tools.results import postprocessing, tables
 from rankwise_tools.results.comparison import compare, on_shared_cases
@@ -40,7 +41,7 @@ def collect(root: Path, studies: list[Study]) -> None:
 
 
 def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
-    shared, note = on_shared_cases({name: scores.read_table(root / name / "cases.csv") for name in summaries})
+    shared, note = on_shared_cases({name: read_table(root / name / "cases.csv") for name in summaries})
     if shared:
         ranked = sorted(shared.items(), key=lambda item: -(item[1]["mean_dice"] or 0))
         rows = [[name, s["cases"], number(s["mean_dice"])] for name, s in ranked]
@@ -54,7 +55,7 @@ def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
 
 def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     folder = root / study.name
-    scores.refuse_foreign_table(folder / "cases.csv")
+    refuse_foreign_table(folder / "cases.csv")
     _warn_of_other_recipes([root / study.job_name(fold) for fold in folds])
     by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
     counts = Counter(name for fold in folds for name in study.held_out[fold])
@@ -70,7 +71,7 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     if study.lesions or not {*table.VOLUME_COLUMNS} <= {*table.scores_in(rows)}:  # as an earlier release scored them
         fresh = {(row["case"], row["class"]): row for row in score_pairs(pairs, labels, lesions=study.lesions)}
         rows = [fresh[row["case"], row["class"]] | {column: row[column] for column in table.COLUMNS} for row in rows]
-    scores.write_table(folder / "cases.csv", rows)
+    write_table(folder / "cases.csv", rows)
     patients.write(folder, [own for fold in folds for own in patients.read(root / study.job_name(fold) / SCORES)])
     means = {f"fold_{fold}": scores.summarise(own)["mean_dice"] for fold, own in by_fold.items()}
     summary: dict[str, Any] = scores.summarise(rows) | {"classes": tables.by_class(rows), "folds": means}
@@ -100,15 +101,15 @@ def _warn_of_other_recipes(runs: list[Path]) -> None:
                 print(f"Warning: the folds are not of one recipe. From {other.name} to {run.name}, {change}.")
 
 
-def _rows_of(root: Path, study: Study, fold: int) -> list[scores.Row]:
+def _rows_of(root: Path, study: Study, fold: int) -> list[Row]:
     path = root / study.job_name(fold) / SCORES / "cases.csv"
-    rows = scores.read_table(path)
+    rows = read_table(path)
     if odd := sorted({row["case"] for row in rows} ^ {*study.held_out[fold]}):
         raise UserError(f"{path} and the split disagree about {odd[0]}. Delete that file and run the folds again.")
     return rows
 
 
-def _pairs(root: Path, study: Study, folds: list[int], scored: list[scores.Row]) -> list[Pair]:
+def _pairs(root: Path, study: Study, folds: list[int], scored: list[Row]) -> list[Pair]:
     undrawn: dict[str, list[str]] = {row["case"]: [] for row in scored}
     for row in scored:
         if row.get("reference_volume_ml", 0) is None:  # a class that is rightly absent has 0
@@ -128,7 +129,7 @@ def _postprocess(root: Path, study: Study, pairs: list[Pair], labels: Labels) ->
         print("Keeping only the largest component does not help.")
         return {"largest_component": [], "postprocessed": None}
     rows = score_pairs(pairs, labels, postprocessing.keeping_largest(labels, chosen), lesions=study.lesions)
-    scores.write_table(path, rows)
+    write_table(path, rows)
     summary = scores.summarise(rows)
     print(f"Keeping only the largest component of {', '.join(chosen)} gives {scores.describe(summary)}.")
     print(f"That was chosen on these same cases, which are in {path}.")

@@ -15,6 +15,7 @@ from rankwise.segmentation.plan import storage
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.report.run import BEST_FILE, VALIDATION_FILE
+from rankwise.segmentation.report.table import Row, read_table
 from rankwise.wording import counted
 from rankwise_tools.sharing import recipe
 from rankwise_tools.sharing.data_terms import PACKED, Terms
@@ -34,7 +35,7 @@ def measured(models: Sequence[Trained]) -> Scores | None:
     if models[0].is_fold and table.is_file():
         method = "Each case was predicted by the one fold that did not train on it; the ensemble was not scored."
         method += " Keeping only the largest component was chosen on the same cases." if is_postprocessed else ""
-        rows = scores.read_table(table)
+        rows = read_table(table)
         return {**scores.summarise(rows), "method": method, "rows": rows}
     best = scores.best_of([record for record in read_records(models[0].folder) if record["kind"] == "validation"])
     if models[0].is_fold or not best or best.get("mean_dice") is None:
@@ -131,7 +132,7 @@ def _licence(terms: Terms) -> str:
     return terms.licence or (f"the terms in {PACKED}" if terms.text else NOT_STATED)
 
 
-def _spread(rows: Sequence[scores.Row], name: str) -> list[str]:
+def _spread(rows: Sequence[Row], name: str) -> list[str]:
     """A class's number of scored cases, and their Dice's deviation, median with quartiles, and range."""
     dice = [row["dice"] for row in rows if row["class"] == name and row["dice"] is not None]
     if not dice:

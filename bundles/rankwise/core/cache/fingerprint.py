@@ -9,8 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rankwise.core.cache.entries import MAGIC, Store
 from rankwise.filenames import companions
 from rankwise.files import sha256
@@ -82,16 +80,6 @@ def _names_a_file(text: str) -> bool:
 
 def of_transforms(transforms: Any) -> str:
     return digest(of_package(), description(transforms))
-
-
-def of_network(network: torch.nn.Module) -> str:
-    """Its weights, and each layer's class and settings. DynUNet's list of `heads` holds only its last outputs."""
-    common = vars(torch.nn.Module())
-    layers = [
-        [type(layer), {k: v for k, v in vars(layer).items() if k not in common and (k, type(v)) != ("heads", list)}]
-        for layer in network.modules()
-    ]
-    return digest(description([layers, dict(network.state_dict())]))
 
 
 def description(value: Any) -> Any:

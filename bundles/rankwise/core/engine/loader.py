@@ -54,7 +54,7 @@ class Items:
         if loader.batch_sampler is None:
             raise UserError("The DataLoader makes no batches, so it has no slots to deal out. Give it a batch_size.")
         self.loader: Any = loader
-        self.dataset: Any = loader.dataset
+        self.dataset = self.loader.dataset
         data = getattr(self.dataset, "data", None)
         self.data = data if isinstance(data, list | tuple) and len(data) == len(self.dataset) else []
         self.is_prepared = False

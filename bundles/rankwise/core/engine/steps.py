@@ -78,7 +78,7 @@ def settle(queued: QueuedStep | None, votes: Sequence[bool], training_ranks: int
     return Step(sum(losses), seconds, times[0], times[1], times[2], *place, is_finite), rows[:, 7:].any(dim=0).tolist()
 
 
-def on_step(engine: Any, action: Callable[[Any], object]) -> None:
+def on_step(engine: Any, action: Callable) -> None:
     """Call `action` at `STEP_KNOWN`, which an engine of MONAI's is taught to fire. All ranks must ask."""
     if TrainingEvents.STEP_KNOWN not in engine._allowed_events:
         _report_steps(engine)

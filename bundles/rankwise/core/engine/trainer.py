@@ -130,7 +130,7 @@ class Trainer(SupervisedTrainer):
         """Federated learning's way to abort a round."""
         self.terminate()
 
-    def terminate_epoch(self) -> None:
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         raise UserError("terminate_epoch cannot work here: the step alone says where a run is. Set epoch_length.")
 
     def state_dict(self) -> Any:

@@ -16,10 +16,10 @@ from rankwise.extras.split.network import SplitNetwork
 from rankwise.extras.split.survey import refuse, survey
 from rankwise.extras.split.team import Team
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.sampling.samples import Sample
 from rankwise.segmentation.training.gradient import PatchGradient
 from rankwise.segmentation.training.losses import DiceCELoss
 from rankwise.segmentation.training.supervision import DeepSupervision, downsampled
+from rankwise.segmentation.transforms.sample import Sample
 
 logger = logging.getLogger(__name__)
 

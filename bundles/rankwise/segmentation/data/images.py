@@ -16,12 +16,11 @@ import numpy as np
 from nibabel import orientations
 
 from rankwise.core.cache.boxed import nonzero_box
-from rankwise.errors import UserError, memory_for
+from rankwise.errors import UserError
 from rankwise.filenames import PAIR_SUFFIX, companions
-from rankwise.limits import MOST_VALUES
+from rankwise.limits import MOST_VALUES, memory_for
 from rankwise.segmentation.data import dicom, headers
 from rankwise.segmentation.data.headers import Header
-from rankwise.segmentation.data.headers import to_nifti as to_nifti
 from rankwise.wording import counted
 
 try:

@@ -12,8 +12,8 @@ from rankwise.core.cache import fingerprint
 from rankwise.core.cache.boxed import nonzero_box
 from rankwise.core.cache.entries import Store
 from rankwise.core.ranks.spread import spread
-from rankwise.errors import UserError, memory_for
-from rankwise.limits import MOST_CLASSES
+from rankwise.errors import UserError
+from rankwise.limits import MOST_CLASSES, memory_for
 from rankwise.segmentation.data import headers, images, volumes
 from rankwise.segmentation.data.listing import Case
 

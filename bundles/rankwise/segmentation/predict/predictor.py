@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from rankwise.core.cache import fingerprint
 from rankwise.core.ranks import resources
 from rankwise.core.ranks.devices import autocast
-from rankwise.errors import UserError, memory_for, user_error_in
+from rankwise.errors import UserError, user_error_in
+from rankwise.limits import memory_for
 from rankwise.segmentation.data import checks
-from rankwise.segmentation.data.images import to_nifti
+from rankwise.segmentation.data.headers import to_nifti
 from rankwise.segmentation.networks.heads import heads_of
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.networks.weights import load_weights, read_weights
@@ -37,6 +38,16 @@ from rankwise.segmentation.transforms.restore import KeepLargestComponentd, Rest
 
 Model = str | os.PathLike
 Image = str | os.PathLike | nib.spatialimages.SpatialImage
+
+
+def _digest(network: torch.nn.Module) -> str:
+    """Its weights, and each layer's class and settings. DynUNet's list of `heads` holds only its last outputs."""
+    common = vars(torch.nn.Module())
+    layers = [
+        [type(layer), {k: v for k, v in vars(layer).items() if k not in common and (k, type(v)) != ("heads", list)}]
+        for layer in network.modules()
+    ]
+    return fingerprint.digest(fingerprint.description([layers, dict(network.state_dict())]))
 
 
 class Predictor:
@@ -207,7 +218,7 @@ class Predictor:
 
     def fingerprint(self) -> str:
         """A digest of all that decides a mask besides the image. Raises `NoFingerprint` if some part hides that."""
-        networks = [fingerprint.of_network(network) for network in self.networks]
+        networks = [_digest(network) for network in self.networks]
         parts = [self.plan, self.preprocessing, self.inferer, self.postprocessing]
         return fingerprint.of_transforms([networks, parts, self.precision, self.flips, self.output_coding])
 

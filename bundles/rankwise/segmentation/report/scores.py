@@ -13,12 +13,7 @@ from rankwise.core.cache.boxed import nonzero_box
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.report import lesions as lesion_scores
 from rankwise.segmentation.report.page import number
-from rankwise.segmentation.report.table import COLUMNS as COLUMNS
-from rankwise.segmentation.report.table import Row as Row
-from rankwise.segmentation.report.table import read_table as read_table
-from rankwise.segmentation.report.table import refuse_foreign_table as refuse_foreign_table
-from rankwise.segmentation.report.table import table_text as table_text
-from rankwise.segmentation.report.table import write_table as write_table
+from rankwise.segmentation.report.table import COLUMNS, Row
 from rankwise.segmentation.transforms.components import Boxes
 from rankwise.wording import counted
 

@@ -23,9 +23,9 @@ from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise.segmentation.sampling.cases import name_of, peak_bytes
 from rankwise.segmentation.sampling.partial import annotated_outputs
 from rankwise.segmentation.sampling.rare import RareClasses, centred_on
-from rankwise.segmentation.sampling.samples import Sample, Stages
+from rankwise.segmentation.sampling.samples import Stages
 from rankwise.segmentation.training.batch_scale import least_to_occupy
-from rankwise.segmentation.transforms.sample import on_device
+from rankwise.segmentation.transforms.sample import Sample, on_device
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,6 @@ from rankwise.core.ranks.seeds import derive
 from rankwise.segmentation.transforms.batched import Slot, run
 from rankwise.segmentation.transforms.sample import Sample, arrays, member, on_device, plain, stack
 
-__all__ = ["Sample", "Stages"]
-
 
 def _tidy(sample: Sample) -> Sample:
     return {"name": sample.get("name"), **plain(arrays(sample))}

@@ -40,10 +40,11 @@ class WeightAverage:
         buffers = [x for name, x in self.network.named_buffers() if name.endswith(("running_mean", "running_var"))]
         weights = (*self.network.parameters(), *(nn.Parameter(x, requires_grad=False) for x in buffers))
         self.weights = nn.ParameterList(weight for weight in weights if weight.is_floating_point())
-        self.average = AveragedModel(
-            self.weights, multi_avg_fn=lambda *two: torch._foreach_lerp_(*two[:2], 1 / self.total)
-        )  # type: ignore
+        self.average = AveragedModel(self.weights, multi_avg_fn=self._mix)
         self.average.n_averaged = torch.tensor(count).as_subclass(_OnHost)
+
+    def _mix(self, means: Any, weights: Any, _: Any) -> None:
+        torch._foreach_lerp_(means, weights, 1 / self.total)
 
     def _add(self, engine: Any) -> None:
         if not self.total:

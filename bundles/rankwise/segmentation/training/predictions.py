@@ -8,7 +8,7 @@ import torch
 from rankwise.errors import UserError
 from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.predict.zoo import without_undrawn
-from rankwise.segmentation.sampling.samples import Sample
+from rankwise.segmentation.transforms.sample import Sample
 
 
 def outputs(

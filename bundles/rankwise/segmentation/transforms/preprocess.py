@@ -11,8 +11,8 @@ from monai.transforms import Transform
 from scipy import ndimage
 
 from rankwise.core.cache.boxed import nonzero_box
-from rankwise.errors import UserError, memory_for
-from rankwise.limits import MOST_VALUES
+from rankwise.errors import UserError
+from rankwise.limits import MOST_VALUES, memory_for
 from rankwise.segmentation.data import headers, images
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.chain import PLANNED

@@ -24,6 +24,7 @@ from rankwise.segmentation.data.volumes import voxel_ml
 from rankwise.segmentation.predict import measures
 from rankwise.segmentation.report import findings, mistakes, patients, scores, volumes
 from rankwise.segmentation.report.outputs import Outputs
+from rankwise.segmentation.report.table import Row, refuse_foreign_table, write_table
 from rankwise.segmentation.sampling.cases import digest_of
 from rankwise.segmentation.training.evaluator import EvaluationEvents, MaskEvaluator
 from rankwise.wording import counted
@@ -44,7 +45,7 @@ class Scorer:
     def __init__(self, table: bool = False, tolerance_mm: float = scores.SURFACE_TOLERANCE_MM) -> None:
         self.table = table
         self.tolerance_mm = tolerance_mm
-        self.rows: list[scores.Row] = []
+        self.rows: list[Row] = []
         self.mistakes: list[mistakes.Case] = []
         self.scoring: deque[Future] = deque()
 
@@ -58,7 +59,7 @@ class Scorer:
         evaluator.add_event_handler(Events.EPOCH_COMPLETED, self._write)
 
     def _check_place(self, evaluator: MaskEvaluator) -> None:
-        world.from_leader(lambda: scores.refuse_foreign_table(evaluator.job.output_dir / "cases.csv"))
+        world.from_leader(lambda: refuse_foreign_table(evaluator.job.output_dir / "cases.csv"))
 
     def _begin(self, evaluator: MaskEvaluator) -> None:
         self.rows, self.scoring, self.mistakes = [], deque(), []
@@ -73,7 +74,7 @@ class Scorer:
         spacing = Volume(truth[None], affine).spacing if self.table else None
         how = spacing, self.tolerance_mm, voxel_ml(affine), self.table and evaluator.job.options.lesions
 
-        def score() -> list[scores.Row]:
+        def score() -> list[Row]:
             indices, undrawn = labels.to_indices(prediction), case.get("undrawn", ())
             self.mistakes.append(mistakes.examine(name, indices, truth, labels, affine, undrawn))
             return scores.leave_out(scores.score_case(name, indices, truth, labels, *how), undrawn)
@@ -100,7 +101,7 @@ class Scorer:
     def _write(self, evaluator: MaskEvaluator) -> None:
         state, folder = evaluator.state, evaluator.job.output_dir
         if self.table and world.current().is_leader:
-            scores.write_table(folder / "cases.csv", state.rows)
+            write_table(folder / "cases.csv", state.rows)
             patients.write(folder, patients.of_cases(evaluator.planner.data.listing.cases, {*evaluator.loader.names}))
             if not (folder / "run.json").exists():  # else the file is a training run's
                 write_records(folder, [{"kind": "validation", "step": 0, "epoch": 0, **state.summary}])
