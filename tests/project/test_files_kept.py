@@ -67,7 +67,6 @@ def test_a_killed_runs_metrics_are_its_own_unless_edited(tmp_path, ending, is_ke
     log.add({"kind": "train", "step": 1, "loss": 0.1})
     log.lines.write(ending)
     log.lines.close()
-    log.events.close()
     MetricsLog(tmp_path, []).close()
     assert [content.endswith(ending) for content in aside(tmp_path)] == [True] * is_kept
     assert owned.is_ours(tmp_path / "metrics.jsonl")

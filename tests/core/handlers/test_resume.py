@@ -137,7 +137,7 @@ def test_checkpoint_files(tmp_path, caplog):
     (tmp_path / "step_000000004.pt").write_bytes(b"")
     with caplog.at_level(logging.WARNING):
         assert checkpoints.parse(checkpoints.newest_sound(tmp_path))["step"] == 3
-    torch.save({"format_version": 3}, tmp_path / "step_000000009.pt")
+    torch.save({"format_version": 4}, tmp_path / "step_000000009.pt")
     with pytest.raises(UserError, match="newer rankwise"):
         checkpoints.newest_sound(tmp_path)
     for path in checkpoints.newest_first(tmp_path):

@@ -212,7 +212,9 @@ def test_a_released_run_with_a_fixed_spacing_notices_one_corrected_case(tmp_path
     assert "Cannot continue" in error and "the data's" in error
 
 
-@pytest.mark.parametrize("module", ["data.images._read_nifti", "data.nonzero_box", "transforms.restore._fill"])
+@pytest.mark.parametrize(
+    "module", ["data.images._read_nifti", "transforms.preprocess.nonzero_box", "transforms.restore._fill"]
+)
 def test_a_case_too_large_for_memory_is_named(module, predictor, scan, monkeypatch):
     monkeypatch.setattr(f"rankwise.segmentation.{module}", lambda *arguments: np.ones(2**60, np.uint8))
     path = scan.get_filename()

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -18,7 +19,6 @@ import rankwise
 from rankwise import Plan, Preprocessing, UserError
 from rankwise.errors import user_error_in
 from rankwise.segmentation.data.labels import Labels
-from rankwise.segmentation.options import Options
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import build_transform
 from rankwise.segmentation.report import slices
@@ -46,8 +46,11 @@ def shipped(bundle="dynunet_ddp", task="train"):
     return json.loads((catalogue.find(str(bundle)) / f"configs/{task}.json").read_text())
 
 
+DEFAULTS = rankwise.read_options(output_dir=".", bundle_root=".")
+
+
 def describe(component):
-    return rankwise.Job(Options(output_dir=".", bundle_root="."), "train").describe(component)
+    return rankwise.BundleJob(DEFAULTS, "train").describe(component)
 
 
 def configured(added, plan=PLAN, **more):
@@ -242,7 +245,9 @@ def test_in_training_all_that_follows_a_random_step_runs(case, cache, tmp_path):
     flip = T.RandFlipd(BOTH, 0.5, 0)
     steps = [load, *[T.Lambdad("name", lambda _: object())] * (cache == "unstorable"), flip, *rest, jitter]
     plain = rankwise.SharedCacheDataset([case], T.Compose(steps), tmp_path, enabled=cache != "off")
-    dataset = rankwise.PatchLoader(None, PLAN, plain, None).dataset
+    dataset = rankwise.PatchLoader(
+        SimpleNamespace(options=DEFAULTS), SimpleNamespace(plan=lambda: PLAN), plain, None
+    ).dataset
     expected, seen = Preprocessing.of(PLAN)(case), set()
     for seed in range(8):
         item = dataset.drawn(0, seed)

@@ -47,7 +47,11 @@ class Bundle:
     def value(self, id: str) -> Any:
         """With relative references written out, so that it can stand elsewhere."""
         value = self.config.get(id)
-        return ConfigParser.resolve_relative_ids(id, value).replace("::", "#") if isinstance(value, str) else value
+        return (
+            ConfigParser.resolve_relative_ids(id.replace("#", "::"), value).replace("::", "#")
+            if isinstance(value, str)
+            else value
+        )
 
     def follow(self, id: str) -> str:
         """The id that a plain reference stands for."""

@@ -139,7 +139,7 @@ def _with_moved_data(planned: list[Study], overrides: dict[str, Any]) -> list[St
 
 
 def _check_places(root: Path, planned: list[Study]) -> None:
-    from rankwise.segmentation.report.scores import refuse_foreign_table  # it imports MONAI
+    from rankwise.segmentation.report.table import refuse_foreign_table  # its folder imports MONAI
 
     for study in planned:
         if study.can_score:

@@ -54,9 +54,9 @@ class Items:
         if loader.batch_sampler is None:
             raise UserError("The DataLoader makes no batches, so it has no slots to deal out. Give it a batch_size.")
         self.loader: Any = loader
-        self.dataset = self.loader.dataset
+        self.dataset: Any = loader.dataset
         data = getattr(self.dataset, "data", None)
-        self.data = data if isinstance(data, list | tuple) and len(data) == len(self.dataset) else []
+        self.data = data if isinstance(data, list | tuple) and len(data) == len(loader.dataset) else []  # type: ignore[arg-type]
         self.is_prepared = False
 
     @cached_property

@@ -156,7 +156,7 @@ class Planner:
         options = self.options
         inputs = resuming.inputs_of(options, self.rules, self.data.checked)
         source = Plan.beside(options.pretrained, trusts(options, options.pretrained)) if options.pretrained else None
-        may_resume = options.resume != "never" and self.data.given[0] is None
+        may_resume = options.output_dir and options.resume != "never" and self.data.given[0] is None
         if options.plan:
             plan = self._with_pretrained(self._from_file(), source)
         elif may_resume and (saved := resuming.saved_plan(options)):
