@@ -31,7 +31,9 @@ class AdoptedRecipe(Recipe):
     def __init__(self, trainer: str) -> None:
         config: Any = callers.current()
         pending, self.values = [f"{trainer}::{name}" for name in ARGUMENTS], {}
-        pending += [id for id in config.ref_resolver.items if id.endswith(("::lr_scheduler", "::key_val_metric"))]
+        ids = config.ref_resolver.items
+        pending += [id for id in ids if id.endswith(("::lr_scheduler", "::key_val_metric"))]
+        pending += [id.removesuffix("::load_path") for id in ids if id.endswith("::load_path")]  # the first weights
         for id in pending:
             if FREE.fullmatch(id) or (value := config.get(id)) is None:
                 continue
@@ -41,6 +43,8 @@ class AdoptedRecipe(Recipe):
             elif isinstance(value, list) and any(isinstance(part, dict | str) for part in value):
                 inner = [f"{id}::{index}" for index in range(len(value))]
             else:
-                self.values[id.replace("::", "#")] = json.loads(json.dumps(value, default=str))
+                self.values[re.sub(r"(?<=handlers)::\d+", "", id).replace("::", "#")] = json.loads(
+                    json.dumps(value, default=str)
+                )
                 inner = re.findall(r"@(\w+(?:::\w+)*)", value) if str(value).startswith(("$", "@")) else []
             pending += [one for one in inner if one not in pending]

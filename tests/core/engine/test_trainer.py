@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
@@ -65,10 +66,10 @@ class Penalty:
         engine.state.output["loss"] = engine.state.output["loss"] + engine.network.head.weight.square().sum()
 
 
-class EndAtThree:
+class EndAtFour:
     def attach(self, engine):
         if not world.current().rank:
-            engine.add_event_handler(Events.ITERATION_COMPLETED(once=3), engine.terminate)
+            engine.add_event_handler(Events.ITERATION_COMPLETED(once=4), engine.terminate)
 
 
 def two_crops(item):
@@ -92,7 +93,8 @@ SCENARIOS = {
     "prepare_batch": {"trainer": {"prepare_batch": PrepareBatchExtraInput({"shift": "shift"})}},
     "a handler's penalty": {"handlers": [Penalty()]},
     "a handler's penalty on a mean": {"handlers": [Penalty()], "loss": DiceLoss(**DICE)},
-    "terminate": {"handlers": [EndAtThree()]},
+    "no decollating": {"loss": of_heads, "net": {"heads": True}, "trainer": {"decollate": False}},
+    "terminate": {"handlers": [EndAtFour()]},
 }
 
 
@@ -117,7 +119,12 @@ def outcome(ours, batch_size=3, loss=None, net=(), transform=None, loader=(), tr
         **dict(trainer),
     )
     losses = []
-    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: losses.append(float(engine.state.output[0]["loss"])))
+
+    @engine.on(Events.ITERATION_COMPLETED)
+    def note():
+        output = engine.state.output[0] if dict(trainer).get("decollate", True) else engine.state.output
+        losses.append(torch.as_tensor(output["loss"], dtype=torch.float64).item())
+
     engine.run()
     scores = [engine.state.metrics, evaluator.state.metrics, float(evaluator.state.best_metric)]
     return [losses, *scores, network.state_dict()]
@@ -150,8 +157,14 @@ def test_so_do_three_ranks(monais):
 class Jitter(MapTransform):
     """Random, without saying so."""
 
+    def __init__(self, source):
+        super().__init__("image")
+        self.source = source
+
     def __call__(self, data):
-        return {**data, "image": data["image"] + random.random()}
+        if callable(self.source):
+            return self.source(data)
+        return {**data, "image": data["image"] + (self.source or random).random()}
 
 
 def batches(loader, first=0, stop=6, seed=1):
@@ -162,8 +175,12 @@ def batches(loader, first=0, stop=6, seed=1):
         return [batch["image"].as_tensor() for batch in slots.steps(first, stop)], slots
 
 
-def test_samples_depend_only_on_seed_step_and_slot(tmp_path):
-    steps = [Jitter("image"), RandSpatialCropSamplesd("image", [3, 3], 2), RandGaussianNoised("image", 1.0)]
+@pytest.mark.parametrize(
+    "source",
+    [None, np.random.default_rng(), noise := RandGaussianNoised("image", 1.0), Compose([copy.deepcopy(noise)])],
+)
+def test_samples_depend_only_on_seed_step_and_slot(tmp_path, source):
+    steps = [Jitter(source), RandSpatialCropSamplesd("image", [3, 3], 2), RandGaussianNoised("image", 1.0)]
     plain = DataLoader(Dataset(cases(5), Compose(steps)), batch_size=2, shuffle=True)
     expected, slots = batches(plain)
     assert [len(batch) for batch in expected] == [4, 4, 2] * 2
@@ -171,8 +188,8 @@ def test_samples_depend_only_on_seed_step_and_slot(tmp_path):
     assert sorted(orders[0]) == sorted(orders[1]) == [0, 1, 2, 3, 4] and orders[0] != orders[1]
     assert not torch.equal(batches(plain, seed=2)[0][0], expected[0])
 
-    cached = rankwise.SharedCacheDataset(cases(5), Compose(copy.deepcopy(steps)), tmp_path, if_deterministic=True)
-    with pytest.warns(UserWarning, match="draws random numbers"):
+    with pytest.warns(UserWarning, match="Items are not cached"):
+        cached = rankwise.SharedCacheDataset(cases(5), Compose(copy.deepcopy(steps)), tmp_path, if_deterministic=True)
         later, _ = batches(DataLoader(cached, batch_size=2, shuffle=True, num_workers=1), first=2)
     torch.testing.assert_close(later, expected[2:], atol=0, rtol=0)
 

@@ -21,6 +21,7 @@ from rankwise_tools.running.launch import launch
 KEYS = ["image", "label"]
 PAIR = "$monai.handlers.from_engine(['pred', 'label'])"
 LOSS = "$monai.handlers.from_engine(['loss'], first=True)"
+ONE_HOT = {"_target_": "AsDiscreted", "keys": ["pred", "label"], "argmax": [True, False], "to_onehot": 2}
 CONFIG = {
     "imports": ["$import glob", "$import ignite"],
     "bundle_root": ".",
@@ -61,7 +62,8 @@ CONFIG = {
         ],
         "trainer": {"_target_": "SupervisedTrainer", "device": "@device", "max_epochs": "@epochs", "amp": True}
         | {"train_data_loader": "@train#dataloader", "network": "@network", "loss_function": "@###loss"}
-        | {"optimizer": "@optimizer", "train_handlers": "@##handlers"},
+        | {"optimizer": "@optimizer", "train_handlers": "@##handlers", "postprocessing": ONE_HOT}
+        | {"key_train_metric": {"accuracy": {"_target_": "ignite.metrics.Accuracy", "output_transform": PAIR}}},
     },
     "validate": {
         "dataset": {"_target_": "Dataset", "data": "$@cases[:3]", "transform": "@fixed"},
@@ -72,17 +74,10 @@ CONFIG = {
         ],
         "evaluator": {"_target_": "SupervisedEvaluator", "device": "@device", "network": "@network"}
         | {"val_data_loader": "@validate#dataloader", "val_handlers": "@validate#handlers"}
-        | {
-            "postprocessing": {
-                "_target_": "AsDiscreted",
-                "keys": ["pred", "label"],
-                "argmax": [True, False],
-                "to_onehot": 2,
-            }
-        }
+        | {"postprocessing": ONE_HOT}
         | {"key_val_metric": {"mean_dice": {"_target_": "MeanDice", "output_transform": PAIR}}},
     },
-    "run": ["$@train#trainer.run()"],
+    "training": ["$@train#trainer.run()"],
 }
 
 
@@ -194,11 +189,14 @@ def test_it_resumes_bit_for_bit(bundle, reference, tmp_path, how):
         assert (status(run)["state"], status(run)["step"]) == ("stopped", 5 if how == "SIGTERM" else 6)
     adopting.start(bundle, run, overlay).succeed()
     adopting.assert_same_run(run, reference)
+    if how != "SIGTERM":  # then no epoch's steps were parted
+        assert records(run, "epoch") == records(reference, "epoch") != []
 
 
 def test_it_resumes_on_other_ranks_and_only_under_its_recipe(bundle, reference, tmp_path):
-    assert adopting.start(bundle, tmp_path, ranks=2, max_minutes=1e-4).wait().codes == [75, 75]
-    adopting.start(bundle, tmp_path, ranks=2, epochs=2).succeed()
+    late = {"+train#handlers": [{"_target_": "parts.RunOutOfTime", "step": 4}]}
+    adopting.start(bundle, tmp_path, late, ranks=2, max_minutes=30, epochs=2).succeed()
+    assert status(tmp_path) == {"state": "stopped", "step": 4, "reason": "max_minutes", "task": "train"}
     error = adopting.start(bundle, tmp_path, {"train#random#0#num_samples": 3, "lr_scheduler#gamma": 0.5}).wait().error
     assert "train#random#0#num_samples was 2 and is now 3" in error and "lr_scheduler#gamma was null" in error
     other = write(tmp_path / "other") / "data"

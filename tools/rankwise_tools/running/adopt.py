@@ -15,6 +15,7 @@ from rankwise_tools import catalogue
 
 OPTIONS = {"checkpoint_interval_seconds": 600, "max_minutes": None, "resume": "auto", "precision": None}
 OPTIONS |= {"backend": "auto", "hang_timeout_seconds": 1800}
+PLAIN_ARGUMENTS = {"_target_", "_desc_", "_requires_", "data", "transform", "cache_dir"}
 # Parts that the core cannot serve, by a pattern for their class.
 OBSTACLES = {
     r"(?!Supervised(Trainer|Evaluator)$).*(Trainer|Evaluator)": "has a loop of its own",
@@ -33,6 +34,9 @@ class Bundle:
         except Exception as error:  # the readers of JSON and YAML share no type
             raise UserError(f"MONAI cannot read {file}: {error}") from error
         self.classes = dict(self._components(self.config.get(), ""))
+        # Earlier bundles call what they run `training`, or the like.
+        runs = [id for id, value in self.config.get().items() if re.search(r"trainer\.run\(", str(value))]
+        self.entry = runs[0] if runs and "run" not in self.config else "run"
 
     def _components(self, tree: Any, id: str) -> Iterator[tuple[str, str]]:
         if isinstance(tree, dict) and "_target_" in tree and str(tree.get("_disabled_")).lower() != "true":
@@ -82,6 +86,8 @@ class Overlay:
         self.options: dict[str, Any] = {}
         self.entries: dict[str, Any] = {}
         self.notes: list[str] = []
+        if bundle.entry != "run":
+            self.entries["run"] = f"%{bundle.entry}"
 
     def _option(self, name: str, default: Any) -> str:
         if name in self.config:
@@ -96,12 +102,14 @@ class Overlay:
 
     def add_cache(self) -> None:
         bundle = self.bundle
-        ids = bundle.of_monai("Dataset", "CacheDataset")
+        on_disk = [id for id in bundle.of_monai("PersistentDataset") if self.config[id].keys() <= PLAIN_ARGUMENTS]
+        ids = [*bundle.of_monai("Dataset", "CacheDataset"), *on_disk]
         ids = [id for id in ids if bundle.follow(f"{id}#data") not in bundle.classes]  # not one over another dataset
-        folder = self._option("cache_dir", None) if ids else None
+        if ids and "cache_dir" not in self.config:
+            self.options["cache_dir"] = None
         self._replace(ids, "rankwise.SharedCacheDataset")
         for id in ids:
-            self.entries[f"{id}#cache_dir"] = folder
+            self.entries[f"{id}#cache_dir"] = "@cache_dir"
             if id in bundle.of_monai("Dataset") or self.config.get(f"{id}#cache_rate", 1) != 1:
                 self.entries[f"{id}#if_deterministic"] = True
         for id, target in bundle.classes.items():
@@ -124,8 +132,7 @@ class Overlay:
         interval = options.pop("checkpoint_interval_seconds")
         job = {"_target_": "rankwise.Job", "output_dir": "@output_dir", "device": f"@{trainer}#device", **options}
         entries[f"{trainer}#job"] = job
-        loss = bundle.value(f"{trainer}#loss_function")
-        entries[f"{trainer}#loss_function"] = {"_target_": "rankwise.GlobalBatchLoss", "loss": loss}
+        entries[f"{trainer}#wrap_loss"] = True
         self.notes.append("The loss and BatchNorm span the batch of all ranks, which is the bundle's batch_size.")
         recipe = {"_target_": "rankwise.AdoptedRecipe", "trainer": trainer}
         folder = "$str(@output_dir) + '/checkpoints'"
@@ -143,7 +150,9 @@ class Overlay:
         self._append(f"{trainer}#train_handlers", "@rankwise_handlers")
         self.notes.append("Added: checkpoints, stopping on a signal, metrics.jsonl, a diagnosis, faster CPU kernels.")
         opening: dict[str, Any] = {"_target_": "rankwise.open_adopted"}
-        if not re.search("seed|determinism", json.dumps([config.get("initialize"), config.get("run")], default=str)):
+        if not re.search(
+            "seed|determinism", json.dumps([config.get("initialize"), config.get(bundle.entry)], default=str)
+        ):
             opening["seed"] = entries[f"{trainer}#seed"] = self._option("seed", 0)
             self.notes.append(f"The bundle sets no seed, so it gets the option {opening['seed'][1:]}.")
         start = config.get("initialize")
@@ -189,7 +198,7 @@ def adopt(bundle: str) -> None:
     overlay.add_cache()
     if obstacles := overlay.bundle.obstacles():
         statement = f"rankwise cannot share this bundle's training among ranks, or resume it: {'; '.join(obstacles)}."
-        if not overlay.entries:
+        if not overlay.entries.keys() - {"run"}:
             raise UserError(f"{statement} It has no Dataset or CacheDataset either, so nothing was written.")
         overlay.notes.append(f"{statement} It gets only the cache.")
     else:

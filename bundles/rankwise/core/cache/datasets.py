@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import CacheDataset, Dataset, MetaTensor, get_track_meta
-from monai.transforms import Compose, OneOf, RandomizableTrait, RandomOrder, SomeOf, Transform
+from monai.transforms import Compose, OneOf, Randomizable, RandomizableTrait, RandomOrder, SomeOf, Transform
 
 from rankwise.core.cache import codec, fingerprint
 from rankwise.core.cache.entries import Store, prefetch
@@ -100,6 +100,8 @@ class SharedCacheDataset(Dataset):
             settings += [get_track_meta(), torch.get_default_dtype()]
             self.recipe = fingerprint.of_transforms([steps[: self.cached_steps], settings, self.transform.overrides])
         except fingerprint.NoFingerprint as error:
+            if self.if_deterministic:  # it may hold a generator of its own
+                return self._give_up(f"a transform has no fingerprint ({error})")
             warnings.warn(f"A transform has no fingerprint ({error}), so it is cached for this run only.", stacklevel=2)
             self._use_run_folder(uuid.uuid4().hex)
 
@@ -143,9 +145,9 @@ class SharedCacheDataset(Dataset):
         with self.store.building(key):
             if self.store.is_sound(key):
                 return False
-            before = generator_states()
+            before = generator_states(Randomizable.R)
             item = self._preprocess(index)
-            if self.if_deterministic and generator_states() != before:
+            if self.if_deterministic and generator_states(Randomizable.R) != before:
                 raise codec.NotStorable("the work of a transform that draws random numbers, but is not Randomizable")
             self.store.write(key, *codec.encode(item, paths))
         return True
@@ -202,7 +204,9 @@ class SharedCacheDataset(Dataset):
                 return str(error)
             return built, self._key(index)[0], self.store.verified.get(self._key(index)[0], (0, 0, 0))
 
-        results = spread(title, work, wanted, self.store.mark(), peak_bytes)
+        steps = self.transform.transforms[: self.cached_steps]
+        uses_gpu = any("cuda" in str(getattr(getattr(step, "converter", step), "device", "")) for step in steps)
+        results = spread(title, work, wanted, self.store.mark(), peak_bytes, forks=not uses_gpu)
         self._note_files(wanted)
         if causes := [result for result in results.values() if isinstance(result, str)]:
             return self._give_up(causes[0])

@@ -11,6 +11,7 @@ from rankwise.errors import Stopped
 
 class TrainingEvents(EventEnum):
     STEP_KNOWN = "step_known"  # `state.last_step` is new. On a GPU, the next step is under way by then
+    STEPS_DONE = "steps_done"  # after an epoch's last step. Unlike EPOCH_COMPLETED, a resumed run never repeats it
 
 
 def first(engine: Any, event: Events, action: Callable) -> None:

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from monai.transforms import Randomizable
 from torch.utils._pytree import tree_leaves
@@ -26,21 +27,19 @@ def slots_of(rank: int, ranks: int, global_batch_size: int) -> range:
     return range(rank, global_batch_size, ranks)
 
 
-def _random_parts(holder: Any, seen: set[int]) -> Iterator[Randomizable]:
-    """A `Compose` seeds its own members, but a dataset does not."""
+def _generators(holder: Any, seen: set[int]) -> Iterator[Any]:
+    """NumPy's, at any depth of a dataset and its transforms. Each `Randomizable` gets one of its own."""
     if id(holder) in seen:
         return
     seen.add(id(holder))
-    if isinstance(holder, Randomizable):
+    if isinstance(holder, np.random.RandomState | np.random.Generator):
         yield holder
-    if isinstance(holder, list | tuple):
-        inner = list(holder)
-    elif isinstance(holder, Dataset) or (callable(holder) and not isinstance(holder, Randomizable)):
-        inner = list(getattr(holder, "__dict__", {}).values())
-    else:
-        return
-    for part in inner:
-        yield from _random_parts(part, seen)
+    elif isinstance(holder, list | tuple | Dataset | Randomizable) or callable(holder):
+        if isinstance(holder, Randomizable):
+            holder.R = np.random.RandomState(0)
+        members = sorted(getattr(holder, "__dict__", {}).items())
+        for part in holder if isinstance(holder, list | tuple) else [member for _, member in members]:
+            yield from _generators(part, seen)
 
 
 class Items:
@@ -60,8 +59,8 @@ class Items:
         self.is_prepared = False
 
     @cached_property
-    def random_parts(self) -> list[Randomizable]:
-        return list(_random_parts(self.dataset, set()))
+    def generators(self) -> list[Any]:
+        return list(_generators(self.dataset, set()))
 
     def batches(self, seed: int, number: int) -> list[list[int]]:
         """One pass, in the order of the loader's own sampler."""
@@ -85,12 +84,14 @@ class Items:
     def digest(self) -> str:
         """Of the items and the content of their files, wherever those lie. All ranks must ask."""
 
+        data = self.dataset.data if hasattr(self.dataset, "mapped") else self.data
+
         def of_item(index: int) -> str | None:
             with suppress(fingerprint.NoFingerprint):
-                return fingerprint.of_item(self.data[index], "", getattr(self.dataset, "store", None))[0]
+                return fingerprint.of_item(data[index], "", getattr(self.dataset, "store", None))[0]
             return None
 
-        return fingerprint.digest(sorted(spread("Checking", of_item, range(len(self.data))).items()))[:12]
+        return fingerprint.digest(sorted(spread("Checking", of_item, range(len(data))).items()))[:12]
 
     def name(self, index: int) -> str:
         files = [leaf for leaf in tree_leaves(self.data[index : index + 1]) if isinstance(leaf, str)]
@@ -100,9 +101,11 @@ class Items:
         items = []
         for index, seed in drawn:
             set_seeds(seed)
-            Randomizable.R.seed(derive(seed))  # shared by those that nothing seeds
-            for number, part in enumerate(self.random_parts):
-                part.set_random_state(derive(seed, number, 1))
+            for number, generator in enumerate([Randomizable.R, *self.generators]):
+                if isinstance(generator, np.random.Generator):
+                    generator.bit_generator.state = type(generator.bit_generator)([seed, number]).state
+                else:
+                    generator.seed([seed, number])
             items.append(self.dataset[index])
         return self.loader.collate_fn(items)
 
@@ -111,7 +114,8 @@ class Items:
         return in_workers(self._batch, batches, self.workers(job), pin_memory=job.device.type == "cuda")
 
     def workers(self, job: Job) -> int:
-        return int(min(self.loader.num_workers, job.cores))
+        has_threads = "Thread" in type(self.loader.multiprocessing_context).__name__  # as transforms on a GPU need
+        return 0 if has_threads else int(min(self.loader.num_workers, job.cores))
 
 
 class Loader:

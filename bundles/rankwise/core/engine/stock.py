@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ignite.handlers import Checkpoint
+from ignite.handlers.checkpoint import BaseSaveHandler
 from monai import handlers as stock
 
 from rankwise.core.engine.events import on_begin
@@ -65,7 +66,7 @@ def with_state(handlers: Sequence[Any]) -> dict[str, Any]:
     return found
 
 
-class _WholeFiles:
+class _WholeFiles(BaseSaveHandler):
     """For `CheckpointSaver`, whose own saver deletes the best weights first and then writes in place."""
 
     def __init__(self, saver: Any) -> None:
@@ -102,7 +103,7 @@ class ByRank:
                 continue
             for part in parts if isinstance(handler, stock.CheckpointSaver) else ():
                 if isinstance(part, Checkpoint):
-                    part.save_handler = _WholeFiles(part.save_handler)  # type: ignore[assignment]
+                    part.save_handler = _WholeFiles(part.save_handler)
             if isinstance(handler, stock.ValidationHandler) and handler.exec_at_start:
                 handler.exec_at_start = False  # a resumed run must not do that again
                 on_begin(engine, lambda engine, own=handler: engine.state.iteration or own.validator.run(0))  # type: ignore[misc]

@@ -17,6 +17,7 @@ from rankwise.core.engine.events import TrainingEvents, last, last_step_of
 from rankwise.core.engine.gradient import Gradient
 from rankwise.core.engine.loader import Loader, SlotLoader
 from rankwise.core.engine.metrics import attach_metrics
+from rankwise.core.engine.objective import GlobalBatchLoss
 from rankwise.core.engine.steps import QueuedStep, Step, settle
 from rankwise.core.engine.stock import ByRank, with_state
 from rankwise.core.engine.update import Update
@@ -44,6 +45,7 @@ class Trainer(SupervisedTrainer):
         job: left out, the open one, or else one that only joins the other ranks.
         seed: of the samples. Left out, that of MONAI's `set_determinism`, or 0.
         max_grad_norm: clip the global gradient's norm to this.
+        wrap_loss: put the loss in a `GlobalBatchLoss`, so that any loss means what it does in MONAI.
         ddp: arguments for `DistributedDataParallel`.
         gradient: makes the trainer's `Gradient`.
         monai: the other arguments of `SupervisedTrainer`, but for `iteration_update`.
@@ -67,12 +69,15 @@ class Trainer(SupervisedTrainer):
         job: Job | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
+        wrap_loss: bool = False,
         ddp: dict[str, Any] | None = None,
         gradient: Callable[["Trainer"], Gradient] = Gradient,
         **monai: Any,
     ) -> None:
         if monai.get("iteration_update"):
             raise UserError("iteration_update is a step of its own, which rankwise cannot share among ranks.")
+        if wrap_loss and not isinstance(loss_function, GlobalBatchLoss):
+            loss_function = GlobalBatchLoss(loss_function)
         self.loader: Any = train_data_loader
         if not isinstance(train_data_loader, Loader):
             self.loader = SlotLoader(train_data_loader, (get_seed() or 0) if seed is None else seed, epoch_length)
@@ -84,14 +89,16 @@ class Trainer(SupervisedTrainer):
         self.register_events(*TrainingEvents)
         self.job, self.max_grad_norm, self.ddp = Job.or_default(job, device), max_grad_norm, ddp or {}
         self.compile_kwargs = (compile_kwargs or {}) if compile else None
-        self.postprocessing = monai.get("postprocessing")
+        self.postprocessing, self.gives_lists = monai.get("postprocessing"), monai.get("decollate", True)
         self.pauses: list[tuple[Callable[[], object], Callable[[], None]]] = []
         kept = {"epoch_is_open": False, "skipped_steps": 0, "skipped_in_a_row": 0, "precision": None}
         vars(self.state).update(kept, is_finished=False, is_resumed=False)
-        self.state_dict_user_keys.extend(["epoch", "best_metric", "best_metric_epoch", *kept])
+        self.state_dict_user_keys.extend(["epoch", "best_metric", "best_metric_epoch", "recorded", *kept])
         self._queued: QueuedStep | None = None
         self._saved: Mapping[str, Any] = {}
         attach_metrics(self, key_train_metric, additional_metrics)
+        # So a checkpoint of an epoch's last step has its metrics, which no later start could compute.
+        self._event_handlers[TrainingEvents.STEPS_DONE] = self._event_handlers.pop(Events.EPOCH_COMPLETED, [])
         self.gradient = gradient(self)
         last(self, Events.EPOCH_COMPLETED, self._close_epoch)
         self.handlers = list(ensure_tuple(train_handlers or ()))
@@ -147,6 +154,7 @@ class Trainer(SupervisedTrainer):
         """`max_epochs` stays. It also takes the state of one of MONAI's trainers."""
         self.state.iteration, self.state.epoch = saved["iteration"], saved["iteration"] // saved["epoch_length"]
         vars(self.state).update({name: saved[name] for name in self.state_dict_user_keys if name in saved})
+        self.state.metrics |= {name: value for name, value in saved.get("recorded", {}).items() if value is not None}
         self._saved = saved
         for name in saved.keys() & {"loader", "gradient"}:
             getattr(self, name).load_state_dict(saved[name])
@@ -236,6 +244,8 @@ class Trainer(SupervisedTrainer):
         due = self._settle(earlier if trails else queued, [updates and bool(asks()) for asks, _ in self.pauses])
         with heartbeat.uninterrupted():
             self.fire_event(Events.ITERATION_COMPLETED)
+            if is_last:
+                self.fire_event(TrainingEvents.STEPS_DONE)
         for is_due, (_, action) in zip(due, self.pauses, strict=True):
             if is_due:
                 self._catch_up()
@@ -259,7 +269,7 @@ class Trainer(SupervisedTrainer):
         # Each sample counts on one rank.
         state.has_samples = bool(loader.slots) and loader.slots.start < filled and not state.rank % loader.team_size
         if not state.has_samples:
-            state.batch, state.output = [], [{}]
+            state.batch, state.output = [], [{}] if self.gives_lists else {}
         return rate, values
 
     def _catch_up(self) -> None:

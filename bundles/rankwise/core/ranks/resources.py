@@ -107,7 +107,7 @@ def wants_cuda(device: str | torch.device) -> bool:
     return torch.cuda.is_available() if device == "auto" else torch.device(device).type == "cuda"
 
 
-def _unusable(given: str, cause: str) -> UserError:
+def unusable(given: str, cause: str) -> UserError:
     return UserError(
         f"This job was given GPUs ({given}), but torch {torch.__version__} cannot use them: {cause}. "
         "Install a torch build that suits the driver and the card, or pass --device cpu to run on the CPU."
@@ -124,25 +124,7 @@ def refuse_unusable_gpus(device: str | torch.device) -> None:
                 torch.cuda.init()  # `is_available` keeps the reason to itself
             except RuntimeError as error:
                 cause += f" ({str(error).strip().splitlines()[0]})"
-        raise _unusable(given, cause)
-
-
-def claim_gpu(device: torch.device) -> str:
-    """Make a GPU the current one, see that it runs a kernel, and return its UUID."""
-    if device.index >= (count := torch.cuda.device_count()):
-        raise UserError(
-            f"device is {device}, but this rank sees {counted(count, 'GPU')}, numbered from 0. Pass --device auto."
-        )
-    try:
-        torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
-    except RuntimeError as error:
-        line = str(error).strip().splitlines()[0]
-        if "no kernel image" not in line and "PTX" not in line:
-            raise UserError(f"{device} does not work ({line}). See nvidia-smi: another process may hold it.") from error
-        card = "{} (sm_{}{})".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
-        raise _unusable(card, f"it has kernels for {' '.join(torch.cuda.get_arch_list())} only ({line})") from error
-    return str(torch.cuda.get_device_properties(device).uuid)
+        raise unusable(given, cause)
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:

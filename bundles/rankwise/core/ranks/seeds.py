@@ -20,8 +20,8 @@ def set_seeds(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def generator_states() -> tuple[Any, ...]:
-    """Of the global generators. They differ after any draw."""
-    numpy: Any = np.random.get_state()
+def generator_states(*further: np.random.RandomState) -> tuple[Any, ...]:
+    """Of the global generators, and of `further` ones. They differ after any draw."""
+    numpy: list[Any] = [source.get_state() for source in (np.random, *further)]
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return random.getstate(), numpy[1].tobytes(), numpy[2:], *(state.numpy().tobytes() for state in states)
+    return random.getstate(), [(one[1].tobytes(), one[2:]) for one in numpy], [one.numpy().tobytes() for one in states]

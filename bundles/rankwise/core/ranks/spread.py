@@ -58,12 +58,18 @@ class Progress:
 
 
 def spread(
-    title: str, work: Callable[[int], Any], wanted: Sequence[int], team: str = "", peak_bytes: int = 0
+    title: str,
+    work: Callable[[int], Any],
+    wanted: Sequence[int],
+    team: str = "",
+    peak_bytes: int = 0,
+    forks: bool = True,
 ) -> dict[int, Any]:
     """Call `work` once for each index that any rank wants, and give every rank all JSON-like results.
 
     Ranks that name the same `team` (the cache that they see) and want the same indices split them. No more cases run
-    at once on a host than its memory has room for at `peak_bytes` each. All ranks must call this.
+    at once on a host than its memory has room for at `peak_bytes` each. Work on a GPU rules out `forks`.
+    All ranks must call this.
     """
     me, share = world.current(), resources.share()
     requests = world.gather([team, list(wanted)])
@@ -76,7 +82,7 @@ def spread(
 
     def do_mine() -> list[Any]:
         done = []
-        with closing(in_workers(work, mine, processes if processes > 1 else 0)) as results:
+        with closing(in_workers(work, mine, processes if forks and processes > 1 else 0)) as results:
             for index, result in zip(mine, results, strict=True):
                 done.append((index, result))
                 progress.advance()

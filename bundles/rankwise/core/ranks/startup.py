@@ -9,6 +9,7 @@ import torch
 
 from rankwise.core.ranks import heartbeat, resources, world
 from rankwise.errors import UserError
+from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,26 @@ class Seat(NamedTuple):
     problem: str | None = None
 
 
+def claim_gpu(device: torch.device) -> str:
+    """Make a GPU the current one, see that it runs a kernel, and return its UUID."""
+    if device.index >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f"device is {device}, but this rank sees {counted(count, 'GPU')}, numbered from 0. Pass --device auto."
+        )
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        line = str(error).strip().splitlines()[0]
+        if "no kernel image" not in line and "PTX" not in line:
+            raise UserError(f"{device} does not work ({line}). See nvidia-smi: another process may hold it.") from error
+        card = "{} (sm_{}{})".format(torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device))
+        raise resources.unusable(
+            card, f"it has kernels for {' '.join(torch.cuda.get_arch_list())} only ({line})"
+        ) from error
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
 def _take_seat(option: str) -> Seat:
     host = socket.gethostname()
     try:
@@ -31,7 +52,7 @@ def _take_seat(option: str) -> Seat:
         ):
             resources.refuse_unusable_gpus(option)
             device = resources.choose_device(option)
-            gpu = resources.claim_gpu(device) if device.type == "cuda" else None
+            gpu = claim_gpu(device) if device.type == "cuda" else None
     except UserError as error:
         return Seat(host, option, problem=str(error))
     return Seat(host, option, gpu, torch.cuda.device_count() if gpu else 0)

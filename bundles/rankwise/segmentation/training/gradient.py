@@ -44,7 +44,7 @@ class PatchGradient(Gradient):
     def __init__(self, trainer: Any) -> None:
         self.loader, self.plan, self.options = trainer.loader, trainer.loader.plan, trainer.job.options
         super().__init__(trainer, DeepSupervision(trainer.loss_function, self.plan.ignores_voxels, trainer.network))
-        trainer.plan = self.plan  # for users' handlers
+        trainer.plan, trainer.gives_lists = self.plan, True  # for users' handlers
         trainer.state.tuning = {}  # a `Tuning`, with the hardware and the options that it was chosen for
         self.keeps_logits = bool(trainer.state.recorded or trainer.postprocessing)
         self.logits: list[Tensor] = []  # of the last step's samples, if it `keeps_logits`
