@@ -1,6 +1,6 @@
 """The zoo's spleen bundle, as it is and adopted: `python -m benchmarks.adopted [full_size|dice]`.
 
-`full_size` finds the spleen in CHAOS with the bundle's own crops and network, for three epochs. `dice` trains on
+`full_size` finds the spleen in ten cases of CHAOS with the bundle's own crops and network, for three epochs. `dice` trains on
 Hippocampus, with crops of 32³. Both validate after every epoch, and time those after the first. Memory is the peak of
 the PSS of all of a job's processes.
 """
@@ -27,6 +27,8 @@ KEYS = ["image", "label"]
 NORMALISE = {"_target_": "NormalizeIntensityd", "keys": "image"}
 FULL_SIZE = {
     "epochs": 3,
+    "train#dataset#data": "$[{'image': i, 'label': l} for i, l in zip(@images[:8], @labels[:8])]",
+    "validate#dataset#data": "$[{'image': i, 'label': l} for i, l in zip(@images[-2:], @labels[-2:])]",
     "train#deterministic_transforms#4": {"_target_": "ScaleIntensityd", "keys": "image"},
     "+train#deterministic_transforms": [
         {"_target_": "MapLabelValued", "keys": "label", "orig_labels": [1, 2, 3, 4], "target_labels": [0, 0, 0, 1]},
@@ -34,7 +36,7 @@ FULL_SIZE = {
     ],
 }
 DICE = {
-    "epochs": 6,
+    "epochs": 4,
     "network_def#out_channels": 3,
     "train#deterministic_transforms#3#pixdim": [1, 1, 1],
     "train#deterministic_transforms#4": NORMALISE,
@@ -112,7 +114,7 @@ def full_size() -> dict[str, Any]:
     return {**results, "adopted_two_ranks_auto": _measure(overlay, True, 2, precision="auto")}
 
 
-def dice(seeds: tuple[int, ...] = (123, 1, 2)) -> dict[str, Any]:
+def dice(seeds: tuple[int, ...] = (123, 1)) -> dict[str, Any]:
     overlay = {**DICE, "dataset_dir": str(workspace.hippocampus_source())}
     return {
         str(seed): {"stock": _measure(overlay, False, 1, seed), "adopted_two_ranks": _measure(overlay, True, 2, seed)}

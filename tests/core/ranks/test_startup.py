@@ -88,7 +88,7 @@ def test_a_card_that_runs_no_kernel_is_named(monkeypatch, index, text, named):
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(torch, "ones", raises(text))
     with pytest.raises(UserError, match=named):
-        resources.claim_gpu(torch.device("cuda", index))
+        startup.claim_gpu(torch.device("cuda", index))
 
 
 @pytest.mark.parametrize(
