@@ -1,4 +1,7 @@
+import json
 import shutil
+import sys
+import zipfile
 
 import pytest
 import torch
@@ -23,7 +26,23 @@ def test_torchscript_gives_the_networks_logits(reference_run, tmp_path):
     extra = {"plan.json": ""}
     image, expected = sample(reference_run, batch=2)
     torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts", _extra_files=extra)(image), expected)
-    assert extra["plan.json"] == (reference_run / "models/plan.json").read_bytes()
+    plan = json.loads((reference_run / "models/plan.json").read_text())
+    del plan["data"]["planning"]
+    assert json.loads(extra["plan.json"]) == plan
+    with zipfile.ZipFile(tmp_path / "model.ts") as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert not [
+        text for text in (harness.ROOT, sys.prefix, reference_run, "/export.py") if str(text).encode() in content
+    ]
+
+
+def test_a_plan_with_a_local_path_is_not_exported(reference_run, tmp_path):
+    path = shutil.copytree(reference_run / "models", tmp_path / "models") / "plan.json"
+    plan = json.loads(path.read_text())
+    plan["chain"].append({"_target_": "SaveImaged", "keys": "image", "output_dir": "/home/someone/seen"})
+    path.write_text(json.dumps(plan))
+    with pytest.raises(UserError, match="would reveal a local path"):
+        export(str(tmp_path), format="torchscript")
 
 
 def test_an_export_that_differs_is_not_written(reference_run, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from rankwise_tools.convert.model import Choice
 KEY, RECORDS = "private/key.json", f"{owned.RECEIPTS}/converted"
 FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 OUR_FILE = re.compile(r"case_\d{5,}(_\d{4})?\.nii\.gz")
+REVISION = 2  # of how cases are read and written; those of another are converted again
 
 
 def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
@@ -37,7 +38,7 @@ def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
     image = headers.to_nifti(array, affine)
     if grids.is_sheared(affine):  # which a qform cannot hold
         image.set_qform(None)
-    owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0), durable=False)
+    owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0), durable=False, private=True)
 
 
 class Dataset:
@@ -119,7 +120,7 @@ class Dataset:
             ]
             for one in choice.annotations
         ]
-        parts = rankwise.__version__, states, drawn, list(map(str, choice.channels)), list(channels), unite
+        parts = rankwise.__version__, REVISION, states, drawn, list(map(str, choice.channels)), list(channels), unite
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def write_case(

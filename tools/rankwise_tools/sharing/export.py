@@ -5,6 +5,7 @@ import io
 import logging
 import sys
 import warnings
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.networks.heads import heads_of
 from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise_tools.arguments import switch
+from rankwise_tools.sharing.pack import refuse_leaks_in_configs
 from rankwise_tools.sharing.trained import Trained, find_models
 
 TOLERANCE = 1e-3  # as a share of the largest logit
@@ -36,14 +38,18 @@ class _Logits(nn.Module):
         return heads_of(self.network, self.network(image), final_only=True)[0]
 
 
-def _torchscript(network: nn.Module, example: Tensor, model: Trained) -> Converted:
+def _torchscript(network: nn.Module, example: Tensor, plan: str) -> Converted:
     """Traced, since neither DynUNet with deep supervision nor Swin UNETR can be scripted."""
-    content = io.BytesIO()
-    torch.jit.save(torch.jit.trace(network, example, check_trace=False), content, {"plan.json": model.plan.text()})
+    traced, content = io.BytesIO(), io.BytesIO()
+    torch.jit.save(torch.jit.trace(network, example, check_trace=False), traced, {"plan.json": plan})
+    with zipfile.ZipFile(traced) as whole, zipfile.ZipFile(content, "w") as kept:
+        for entry in whole.infolist():
+            if not entry.filename.endswith(".debug_pkl"):  # stack traces, with local paths
+                kept.writestr(zipfile.ZipInfo(entry.filename), whole.read(entry), entry.compress_type)
     return content.getvalue(), torch.jit.load(io.BytesIO(content.getvalue()))
 
 
-def _onnx(network: nn.Module, example: Tensor, model: Trained) -> Converted:
+def _onnx(network: nn.Module, example: Tensor, plan: str) -> Converted:
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it did not find
@@ -53,7 +59,7 @@ def _onnx(network: nn.Module, example: Tensor, model: Trained) -> Converted:
     proto = program.model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with local paths
-    proto.metadata_props.add(key="plan.json", value=model.plan.text())
+    proto.metadata_props.add(key="plan.json", value=plan)
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return content, lambda image: torch.from_numpy(session.run(None, {"image": image.numpy()})[0])
@@ -89,6 +95,7 @@ def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any
 def _export(model: Trained, formats: list[str], folder: Path) -> None:
     if model.plan.labels is None:
         raise UserError(f"{model.folder} is a pre-trained encoder, which predicts nothing. Export a fine-tuned run.")
+    refuse_leaks_in_configs([model], {"plan.json": {"network": model.plan.network, "chain": model.plan.chain}})
     network = _Logits(model.network()[0]).eval()
     try:
         Preprocessing.of(model.plan)
@@ -100,7 +107,7 @@ def _export(model: Trained, formats: list[str], folder: Path) -> None:
     for format in formats:
         name, convert = FORMATS[format]
         try:
-            content, exported = convert(network, example, model)
+            content, exported = convert(network, example, model.plan.without_planning().text())
             difference = float((exported(unseen) - expected).abs().max())
         except RuntimeError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -188,16 +188,25 @@ def _private_texts(model: Trained) -> Iterator[str]:
             yield name
 
 
-def _refuse_leaks(models: Sequence[Trained], configs: dict[str, Any], code: Code, terms: Terms) -> None:
+def _private_pattern(models: Sequence[Trained]) -> re.Pattern[str]:
     private = "|".join(map(re.escape, {text for model in models for text in _private_texts(model)})) or "(?!)"
-    pattern = re.compile(rf"(?<![A-Za-z0-9])({private})(?![A-Za-z0-9])")
+    return re.compile(rf"(?<![A-Za-z0-9])({private})(?![A-Za-z0-9])")
+
+
+def refuse_leaks_in_configs(models: Sequence[Trained], configs: dict[str, Any]) -> None:
+    pattern = _private_pattern(models)
     for place, text in texts_in(configs):
         both = f"{place} {unquoted(text)}"  # a key can be a path too
         if ABSOLUTE_PATH.search(CONTINUED.sub("_", both)) or pattern.search(unquoted(text)):
             file, _, id = place.partition("#")
             is_edited = file.endswith(("plan.json", "metadata.json"))
-            remedy = "Edit that file, and pack again." if is_edited else "Replace it with --overlay FILE."
+            remedy = "Edit that file, and try again." if is_edited else "Replace it with --overlay FILE."
             raise UserError(f"In {file}, {id} would reveal a local path or a case's name: {text!r}. {remedy}")
+
+
+def _refuse_leaks(models: Sequence[Trained], configs: dict[str, Any], code: Code, terms: Terms) -> None:
+    refuse_leaks_in_configs(models, configs)
+    pattern = _private_pattern(models)
     for field, text in vars(terms).items():
         if leak := pattern.search(text):
             flag = "licence" if field == "text" else field

@@ -68,7 +68,7 @@ class Outputs:
         """`model` is the predictor's digest, and `origin` that of the model and the input."""
         path, geometry = self.path(case["name"], kind), case["geometry"]
         if kind in self.encoders:
-            owned.write(path, self._encode(case, kind, predictor.labels, model))
+            owned.write(path, self._encode(case, kind, predictor.labels, model), private=kind in OF_DICOM)
             owned.sign(path, *owned.receipt(path), ORIGIN + origin)
         else:
             path.parent.mkdir(exist_ok=True)

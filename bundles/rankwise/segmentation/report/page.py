@@ -83,13 +83,14 @@ def number(value: float | None, form: str = ".4f") -> str:
 
 
 def write(path: Path, title: str, *content: Html) -> None:
+    """For its owner alone, since a page may show patients."""
     head = (
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f'<meta name="viewport" content="width=device-width, initial-scale=1">{tag("title", title)}'
     )
     body = tag("body", tag("h1", title), *content)
     text = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}</style></head>{body}</html>\n'
-    owned.write(path, text.encode(errors="replace"), durable=False)
+    owned.write(path, text.encode(errors="replace"), durable=False, private=True)
 
 
 def is_page(path: Path) -> bool:

@@ -105,7 +105,7 @@ class Reporter:
                     found = [asdict(finding) for finding in self._explain(trainer)]
                     content = {"rows": rows, "patients": known, "findings": found, "slices": shown}
                     text = json.dumps({"epoch": trainer.state.epoch, **content})
-                    owned.write(self.output_dir / VALIDATION_FILE, text.encode(), durable=False)
+                    owned.write(self.output_dir / VALIDATION_FILE, text.encode(), durable=False, private=True)
                     if trainer.state.epoch == max(trainer.state.scores, key=trainer.state.scores.get):
                         best = json.dumps({"epoch": trainer.state.epoch, "rows": rows})
                         owned.write(self.output_dir / BEST_FILE, best.encode(), durable=False)
