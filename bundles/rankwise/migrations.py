@@ -79,12 +79,20 @@ def _is_fixed(part: Any) -> bool:
     return True
 
 
+def _has_begun(output_dir: Path) -> bool:
+    return (output_dir / "run.json").is_file() and any(output_dir.glob("checkpoints/step_*.pt"))
+
+
+def training_cases(output_dir: Path) -> set[str]:
+    """Those of any fold of a run that has begun. Under earlier releases, test cases could be among them."""
+    path = output_dir / "split.json"
+    folds = read_json(path) if _has_begun(output_dir) and path.is_file() else []
+    return {name for fold in folds for name in fold["train"]}
+
+
 def quick_plan(output_dir: Path) -> bool:
     """What `auto` means: true, but for a run that has begun without it, as all of the first release have."""
-    record = output_dir / "run.json"
-    if not (record.is_file() and any(output_dir.glob("checkpoints/step_*.pt"))):
-        return True
-    return bool(read_json(record)["options"].get("quick_plan"))
+    return not _has_begun(output_dir) or bool(read_json(output_dir / "run.json")["options"].get("quick_plan"))
 
 
 def planning(plan: Config, record: Path, checkpoints: list[Path]) -> Config | None:

@@ -167,7 +167,7 @@ def test_a_case_without_a_label_of_its_own_is_named(tmp_path):
     assert [problem.case for problem in listing.problems] == ["a", "b"]
 
 
-def test_pretraining_takes_the_test_images_that_exist(tmp_path):
+def test_a_list_without_labels_has_the_test_images_that_exist(tmp_path):
     touch(tmp_path, "a.nii", "b.nii")
     listing = from_list(tmp_path, {"training": ["a.nii"], "test": ["b.nii", "c.nii"]}, "list.json", labelled=False)
     assert [case.name for case in listing.cases] == ["a", "b"]

@@ -3,15 +3,17 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rankwise import migrations
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
 from rankwise.reading import read_json
-from rankwise.segmentation.data import annotated, brats, checks, layouts, masks, splits
+from rankwise.segmentation.data import annotated, brats, checks, held_out, layouts, masks, splits
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
 from rankwise.segmentation.data.lists import listing_of
@@ -32,6 +34,7 @@ class Inspection:
     labels: Labels | None = None
     split: splits.Split = field(default_factory=list)
     drawn: dict[str, annotated.Drawn] = field(default_factory=dict)  # for the cases of which the data says so
+    tested: set[str] = field(default_factory=set)  # test cases, which nothing trains on
 
 
 def _files_of(item: Mapping[str, Any]) -> tuple[str, ...]:
@@ -113,17 +116,37 @@ class Data:
         check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}
+        tests = replace(listing, cases=listing.tests, problems=[])
+        self._order_channels(listing)
+        if tests.cases:
+            with suppress(UserError):
+                self._order_channels(tests)
+                listing.tests = tests.cases
+                splits.assign_groups(tests.cases, options.group_pattern)
+        if listing.tests and not self.labelled and (tested := held_out.by_file(listing) - self._begun_with):
+            listing.cases = [case for case in listing.cases if case.name not in tested]
+            if not listing.cases:
+                raise UserError(f"All cases in {listing.source} are for testing. Give others, or their own folder.")
+        listing.problems += checks.repeated_names(listing.cases)
+        splits.assign_groups(listing.cases, options.group_pattern)
+        if self.for_inference:
+            logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
+        return listing
+
+    def _order_channels(self, listing: Listing) -> None:
         if self.kind == "unlabelled" or (self.for_inference and len(self.model.channels or ()) == 1):
             layouts.split_numbered_cases(listing)
         if self.kind in ("brats", "unlabelled_brats"):
             brats.order_modalities(listing, self.model.channels or brats.MODALITIES)
         elif self.model.channels:
             brats.match_channels(listing, self.model.channels)
-        listing.problems += checks.repeated_names(listing.cases)
-        splits.assign_groups(listing.cases, options.group_pattern)
-        if self.for_inference:
-            logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
-        return listing
+
+    @cached_property
+    def _begun_with(self) -> set[str]:
+        """The training cases of the run that is being continued."""
+        options = self.options
+        may_resume = options.output_dir and options.resume != "never"
+        return migrations.training_cases(Path(options.output_dir)) if may_resume else set()
 
     @cached_property
     def inspection(self) -> Inspection:
@@ -147,6 +170,13 @@ class Data:
                 step(found)
             except UserError as error:
                 found.problems.append(Problem("dataset", str(error)))
+        if listing.tests and not self.model.split:  # an evaluation trains on nothing
+            tested = held_out.among(listing, records, store)
+            found.problems[:0] = held_out.problems(tested, tested & self._begun_with, listing.cases)
+            found.tested = tested - self._begun_with
+            found.split = [
+                fold | {"train": [n for n in fold["train"] if n not in found.tested]} for fold in found.split
+            ]
         return found
 
     def _find_labels(self, found: Inspection) -> None:
@@ -281,6 +311,6 @@ class Data:
         """The `train` or `val` cases of the job's fold."""
         split = self.checked.split
         if self.fold == "all" or not split:
-            return self.listing.cases if side == "train" else []
+            return [case for case in self.listing.cases if side == "train" and case.name not in self.checked.tested]
         names = set(splits.select(split, self.fold)[side])
         return [case for case in self.listing.cases if case.name in names]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
             listing = _labelled(bases[0]) if labelled else _unlabelled(bases[0], for_inference)
         if bases and bases[0].is_dir():
             _note_unused(listing, bases[0], warn=labelled and datalist is None)
+            if not (listing.list_file or for_inference):
+                listing.tests = _tests_in(bases[0])
         if labelled:
             unconverted.refuse(listing, bases[0] if bases else Path(str(datalist)).parent)
     except OSError as error:
@@ -65,7 +68,7 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
         remedy = "List some there" if listing.list_file else f"Put {expected} in dataset_dir, or pass --datalist"
         raise UserError(f"Found no cases in {listing.list_file or dataset_dir}. {remedy}.")
     if isinstance(patients := listing.description.get("patients"), dict):
-        for case in (case for case in listing.cases if case.group is None and case.name in patients):
+        for case in (case for case in listing.cases + listing.tests if case.group is None and case.name in patients):
             case.group = str(patients[case.name])
     listing.cases.sort(key=lambda case: case.name)
     return listing
@@ -102,6 +105,18 @@ def _note_unused(listing: Listing, root: Path, warn: bool) -> None:
                 message = f"{path} may {kind} the cases but is not used, so what it holds out may be trained on."
                 remedy = "To use it, pass it as --datalist (a table needs image, label and split) or as --split."
                 listing.problems.append(Problem("dataset", f"{message} {remedy}", is_error=False))
+
+
+def _tests_in(root: Path) -> list[Case]:
+    """For cases that are found in folders: those of imagesTs/, and those that any list beside them is testing on."""
+    folder, tests = _subfolder(root, ("imagests",)), []
+    with suppress(UserError, OSError):
+        tests += _images_below(folder) if folder else []
+    for path in _possible_lists(root):
+        if path.name == "dataset.json" or looks_like(path) == "list":
+            with suppress(UserError):
+                tests += read_list(path, [root], labelled=True).tests
+    return tests
 
 
 def _labelled(root: Path) -> Listing:

@@ -50,7 +50,10 @@ class Problem:
 
 @dataclass
 class Listing:
-    """`description` is the dataset's JSON file, if it has one, for its channel and label names."""
+    """`description` is the dataset's JSON file, if it has one, for its channel and label names.
+
+    `tests` are the cases that the dataset keeps for testing. Their files need not exist.
+    """
 
     layout: str
     cases: list[Case]
@@ -59,6 +62,7 @@ class Listing:
     split_file: Path | None = None
     list_file: Path | None = None
     unused: list[str] = field(default_factory=list)
+    tests: list[Case] = field(default_factory=list)
 
     @property
     def source(self) -> str:

@@ -98,12 +98,9 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
     others = [entry for entry in entries if _fold(entry.get("fold"), path) != "test"]
     chosen = others if labelled else (tests or others) if prefer_test else entries
     listing = listing_of(chosen, bases, labelled, path)
-    if not (labelled or prefer_test):  # pre-training can use test images, which many downloads list but lack
+    if not (labelled or prefer_test):  # many downloads list test images, but lack them
         listing.cases = [case for case in listing.cases if case.fold != "test" or Path(case.image[0]).exists()]
-    tested = {str(entry["image"]) for entry in tests}
-    if labelled and (both := [entry["image"] for entry in others if str(entry["image"]) in tested]):
-        message = f"{path} lists {both[0]} for testing, but also for training or validation. Keep it on one side."
-        listing.problems.append(Problem("dataset", message, is_error=False))
+    listing.tests = [] if prefer_test else listing_of(tests, bases, False, path).cases
     for key, part in description.items():
         if key not in SECTIONS and isinstance(part, list) and any(isinstance(e, dict) and "image" in e for e in part):
             message = f"the cases under {key!r} in {path} are not used. Name that key training, validation or test."
