@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import rankwise
@@ -51,6 +52,12 @@ def plan_of_format_1(content: Config, path: Path) -> Config:
     usual = content["data"].get("median_spacing") or content["spacing"] or [1.0]
     unitless_spacing = max(*usual, 1e-5)  # the median was rounded, perhaps to 0
     return {"chain": _chain_around(path.resolve(), content["bundle"]), **content, "unitless_spacing": unitless_spacing}
+
+
+def plan_without_nrrd_units(content: Config) -> Config:
+    """One of the second release, whose model took a NRRD file's numbers as millimetres."""
+    usual = content.get("data", {}).get("median_spacing")
+    return {**content, "unitless_nrrd_spacing": max(*usual, 1e-5) if usual else None}
 
 
 def _chain_around(path: Path, bundle: str) -> chain.Chain | None:
@@ -166,9 +173,18 @@ def epochs_of(saved: Config) -> int:
     return int(saved["engine"]["max_epochs"] if saved["format_version"] > 2 else saved["epochs"])
 
 
+def _in_unit_of(other: Any, grid: Any) -> Any:
+    if not (other and grid):
+        return grid
+    powers = np.log10(np.abs(other)[:, :3].max(axis=1, keepdims=True) / np.abs(grid)[:, :3].max(axis=1, keepdims=True))
+    return (grid * 10 ** powers.round()).tolist()
+
+
 def comparable(saved: Config, now: Config, plan: Any) -> tuple[Config, Config]:
     """A checkpoint's settings and today's. Format 1 held the config's ids as they stood, and only some of them."""
     before = saved["settings"]
+    if plan.usual_raw_spacing and (grids := before.get("grids")):  # those of NRRD files were in their own units
+        before = {**before, "grids": {name: _in_unit_of(now["grids"].get(name), grid) for name, grid in grids.items()}}
     if saved["format_version"] > 1:
         return dict(before), dict(now)
     theirs, ours = {**now, "key_metric": None, **{id: value for id, value in before.items() if id in now}}, dict(now)

@@ -51,9 +51,9 @@ class Merger:
                 if image in channels:
                     raise
                 continue  # nobody asked for it
-            if grids.as_stored(own, volume) is not None:
+            if grids.as_stored(own.in_unit_of(volume), volume) is not None:
                 return image
-            if grids.shares_lattice(own.affine, volume):
+            if grids.shares_lattice(own.in_unit_of(volume).affine, volume):
                 cropped_from.append(image)
         return cropped_from[0] if cropped_from else channels[0]
 

@@ -9,6 +9,7 @@ import nrrd
 import numpy as np
 
 from rankwise.errors import UserError
+from rankwise.segmentation.data.headers import nrrd_units_mm, scaled
 from rankwise.segmentation.data.images import Volume, check_size
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.model import Annotation, Image, Masks, reading
@@ -33,7 +34,9 @@ def _grid(header: dict[str, Any], path: Path) -> tuple[Volume, list[int]]:
     affine = np.eye(4)
     affine[:3] = np.c_[directions[is_spatial].T, header.get("space origin", np.zeros(3))]
     nothing = np.broadcast_to(False, (1, *header["sizes"][is_spatial]))
-    return Volume(nothing, np.diag([*signs, 1, 1]) @ affine), np.flatnonzero(~is_spatial).tolist()
+    units = nrrd_units_mm(path)
+    affine = scaled(np.diag([*signs, 1, 1]) @ affine, units)
+    return Volume(nothing, affine, unit_mm=units[0]), np.flatnonzero(~is_spatial).tolist()
 
 
 @dataclass(eq=False)
@@ -53,11 +56,12 @@ class SlicerSegmentation(Annotation):
             stack = np.moveaxis(array, axes[0], 0) if axes else array[None]
             # Slicer saves a single voxel where nothing is drawn, however many layers the header names.
             layers = [stack[layer if array.size > 1 else 0] for layer, _ in self.places]
+        affine = own.in_unit_of(grid).affine
 
         def mask(index: int) -> np.ndarray:
             value = self.places[index][1]
             voxels = layers[index] != 0 if value is None else layers[index] == value
-            return grids.placed(Volume(voxels[None], own.affine), grid, self.names[index], self.path, notes)
+            return grids.placed(Volume(voxels[None], affine), grid, self.names[index], self.path, notes)
 
         return mask
 

@@ -59,7 +59,7 @@ class MaskFile(Annotation):
         return self._volume
 
     def open(self, image: Image, grid: Volume, notes: list[str]) -> Masks:
-        volume = self._volume
+        volume = self._volume.in_unit_of(grid)
         del self._volume  # a case may have a hundred such files
         if not self.values and len(found := [value for value in label_values(volume.array) if value]) > 1:
             raise UserError(

@@ -170,6 +170,7 @@ def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.
             chain=[load, normalize, resampled, {**compact, "halve": False}],
             # nibabel, unlike ITK, takes a header's numbers without their unit.
             unitless_spacing=max(median or spacing) if reader.startswith("Nibabel") else None,
+            unitless_nrrd_spacing=max(median or spacing),  # and ITK does so with a NRRD file's
             window_placement="nnunet",
             imported={"tool": "nnU-Net", "configuration": name, "reader_turns": turns, "dataset": about["dataset"]},
         )

@@ -3,18 +3,29 @@
 Programs choose differently among them, so only a mask that repeats them all lies on its image in every program.
 """
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
 from nibabel.spatialimages import HeaderDataError
 
+from rankwise.errors import UserError
+
 Header = dict[str, Any]
 FIELDS = ("qform_code", "sform_code", *(f"quatern_{n}" for n in "bcd"))
 FIELDS += tuple(f"{field}_{axis}" for field in ("qoffset", "srow") for axis in "xyz")
 TIME = "time"  # no field of NIfTI's; see `timed`
 MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the code of a unit: metres, microns
+NRRD_UNITS = {  # their spellings, and their millimetres
+    r"mm|millimet(er|re)s?|(pixel|voxel)s?|px|none|unknown|\?*": 1.0,
+    r"[uµμ]m|microns?|micromet(er|re)s?": 1e-3,
+    r"nm|nanomet(er|re)s?": 1e-6,
+    r"cm|centimet(er|re)s?": 10.0,
+    r"m|met(er|re)s?": 1000.0,
+}
 
 
 def header_of(image: Any) -> Header | None:
@@ -52,8 +63,25 @@ def unit_mm(header: Header | None) -> float:
     return MILLIMETRES.get(header["xyzt_units"] % 8, 1.0) if header else 1.0
 
 
-def scaled(affine: np.ndarray, factor: float) -> np.ndarray:
-    return affine * np.array([[factor], [factor], [factor], [1]])
+def nrrd_units_mm(path: Path) -> list[float]:
+    """The length of the unit along each axis of a NRRD file's space, which ITK passes over."""
+    with open(path, "rb") as file:
+        header = re.split(rb"\n\r?\n", file.read(2**20), maxsplit=1)[0]
+    if not (field := re.search(rb"^(space ?)?units: (.*)", header, re.M | re.I)):
+        return [1.0] * 3
+    # A lone byte that is no UTF-8 is Latin-1's micro sign.
+    names = re.findall(r'"\s*(.*?)\s*"', field[2].decode(errors="replace").replace("\ufffd", "µ").lower())
+    if not field[1]:  # these go with `spacings`, and channels or time have one too
+        names = [name for name in names if not re.fullmatch(r"|m?s(ec.*)?", name)] if b"\nspacings:" in header else []
+    lengths = [next((mm for unit, mm in NRRD_UNITS.items() if re.fullmatch(unit, name)), 0.0) for name in names[:3]]
+    if not all(lengths):
+        raise UserError(f"{path} has the units {names}. State its lengths in nm, um, mm, cm or m.")
+    return [*lengths, 1.0, 1.0, 1.0][:3]
+
+
+def scaled(affine: np.ndarray, factor: float | Sequence[float]) -> np.ndarray:
+    """By one factor, or by one for each axis of the world."""
+    return affine * np.append(np.broadcast_to(factor, 3), 1)[:, None]
 
 
 def _nifti_header(header: Header, shape: tuple[int, ...]) -> nib.Nifti1Header:

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,15 @@ RESTORE = "Copy or export the file again."
 
 @dataclass
 class Volume:
-    """`array` is (channels, x, y, z); `affine` takes its voxel indices to RAS millimetres. `header` is its file's."""
+    """`array` is (channels, x, y, z); `affine` takes its voxel indices to RAS millimetres. `header` is its file's.
+
+    `unit_mm` is the length of the unit that the file's own numbers are in.
+    """
 
     array: np.ndarray
     affine: np.ndarray
     header: Header | None = None
+    unit_mm: float = 1.0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,6 +65,13 @@ class Volume:
         turn = orientations.ornt_transform(_closest_axes(self.affine), orientations.axcodes2ornt(axcodes))
         array = orientations.apply_orientation(np.moveaxis(self.array, 0, -1), turn)
         return Volume(np.moveaxis(array, -1, 0), self.affine @ orientations.inv_ornt_aff(turn, self.shape))
+
+    def in_unit_of(self, reference: "Volume") -> "Volume":
+        """A file that was made from the reference's numbers alone has lost their unit."""
+        if self.unit_mm != 1 or reference.unit_mm == 1:
+            return self
+        factor = headers.as_trained(self.spacing, 1 / reference.unit_mm, max(reference.spacing))
+        return replace(self, affine=headers.scaled(self.affine, factor))
 
     def describe_grid(self) -> str:
         affine = (self.affine[:3].round(3) + 0).tolist()
@@ -241,16 +252,15 @@ def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volum
         raise UserError(f"{path} has an affine with no inverse: {affine[:3].tolist()}. Correct its header.")
     array = np.moveaxis(array.reshape(*array.shape[:3], -1), -1, 0)
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Volume(array, headers.scaled(affine, headers.unit_mm(header)), header)
+    is_nrrd = isinstance(path, Path) and path.is_file() and ITK_READERS.get(path.suffix.lower()) == "Nrrd"
+    units = headers.nrrd_units_mm(Path(str(path))) if is_nrrd else [headers.unit_mm(header)] * 3
+    return Volume(array, headers.scaled(affine, units), header, units[0])
 
 
 def on_grid_of(reference: Volume, other: Volume, names: Sequence[object]) -> np.ndarray:
     """`other`'s array in the axis order of `reference`, if the two cover the same voxels up to rounding."""
-    turned = other.oriented(reference.axcodes)
-    # A file made from the reference's affine alone has its numbers, but has lost their unit.
-    factors = [1, headers.unit_mm(reference.header)] if headers.unit_mm(other.header) == 1 else [1]
-    apart = min(headers.voxels_apart(reference.affine, headers.scaled(turned.affine, f), turned.shape) for f in factors)
-    if turned.shape != reference.shape or apart > 0.1:
+    turned = other.in_unit_of(reference).oriented(reference.axcodes)
+    if turned.shape != reference.shape or headers.voxels_apart(reference.affine, turned.affine, turned.shape) > 0.1:
         raise UserError(
             f"{names[0]} ({reference.describe_grid()}) and {names[1]} ({other.describe_grid()}) are on different "
             "grids. Resample the second onto the first, or correct its header."
@@ -276,7 +286,7 @@ def read_channels(paths: str | Sequence[str], channels: Sequence[int] | None = N
             if not (finite := np.isfinite(plane)).all():
                 unusable += plane.size - np.count_nonzero(finite)
                 planes[index] = np.where(finite, plane, np.float32(0))
-    return [Volume(plane[None], first.affine, first.header) for plane in planes], int(unusable)
+    return [replace(first, array=plane[None]) for plane in planes], int(unusable)
 
 
 def read_label(path: str | Path) -> Volume:
@@ -295,7 +305,7 @@ def read_label(path: str | Path) -> Volume:
                 "Resample labels with nearest neighbour, and check that this is not an image."
             )
         array = whole.astype(np.int32)
-    return Volume(array, volume.affine, volume.header)
+    return replace(volume, array=array)
 
 
 def label_values(label: np.ndarray) -> list[int]:

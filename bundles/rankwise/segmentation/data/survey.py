@@ -109,7 +109,7 @@ def measure(case: Case) -> Record:
         label_values=values,
         label_digest=label_digest,
         affine=image.affine[:3].tolist(),
-        unit_mm=headers.unit_mm(stored.header),
+        unit_mm=stored.unit_mm,
         doubts=[f"its {file} {doubt}" for file, doubt in doubts.items() if doubt],
         label_voxels=voxels,
         label_runs=runs,

@@ -51,6 +51,7 @@ class Plan:
     has_weights: bool = field(default=False, compare=False)  # then nothing may change the network; not saved
     chain: chains.Chain | None = None  # of preprocessing; None leaves it to the config
     unitless_spacing: float | None = None  # set if the model was trained without converting units; see `as_trained`
+    unitless_nrrd_spacing: float | None = None  # the same, if it converted only those of NIfTI
     window_placement: str = "centred"  # see `SlidingWindow`
     largest_component: list[str] | None = None  # saved post-processing, which the option of this name replaces
     imported: dict[str, Any] | None = None  # where the model came from
@@ -58,6 +59,10 @@ class Plan:
     @property
     def is_as_stored(self) -> bool:
         return self.orientation in AS_STORED
+
+    @property
+    def usual_raw_spacing(self) -> float | None:
+        return self.unitless_spacing or self.unitless_nrrd_spacing
 
     @property
     def in_channels(self) -> int:
@@ -129,6 +134,8 @@ class Plan:
         schema.validate(content, "plan", path)
         if version == 1:
             content = migrations.plan_of_format_1(content, Path(path))
+        elif "unitless_nrrd_spacing" not in content:
+            content = migrations.plan_without_nrrd_units(content)
         content = {name: value for name, value in content.items() if name != "format_version"}
         content |= {name: migrations.with_todays_names(content.get(name)) for name in ("network", "chain")}
         plan = cls(**{**content, "labels": content["labels"] and Labels(**content["labels"])})

@@ -218,7 +218,7 @@ class Planner:
     def _describe_data(self, plan: Plan) -> dict[str, Any]:
         records = self.data.checked.records
         for record in records.values():
-            if (scale := headers.as_trained(record.spacing, record.unit_mm, plan.unitless_spacing)) != 1:
+            if (scale := headers.as_trained(record.spacing, record.unit_mm, plan.usual_raw_spacing)) != 1:
                 record.spacing, record.unit_mm = [float(f"{side * scale:.6g}") for side in record.spacing], 1.0
         checks.odd_intensities(records, plan.channels, plan.normalization)
         spacings = np.array([record.spacing for record in records.values()])

@@ -42,7 +42,7 @@ class Preprocessing(Compose):
                 self._compare_with(plan.chain)
         for step in self.steps:
             if isinstance(step, LoadCased):  # however the config has built it
-                step.unitless_spacing = plan.unitless_spacing
+                step.unitless_spacing = plan.usual_raw_spacing
         super().__init__(list(_adapted(self.steps)), **options)
 
     @classmethod

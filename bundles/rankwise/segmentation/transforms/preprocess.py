@@ -92,7 +92,7 @@ class LoadCased(_Planned):
         channels = [part.oriented(orientation).array[0] for part in parts]
         box = nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
         box = images.filled_box(channels, box) if self.crop == "blank" else box
-        scale = headers.as_trained(image.spacing, headers.unit_mm(stored.header), self.unitless_spacing)
+        scale = headers.as_trained(image.spacing, stored.unit_mm, self.unitless_spacing)
         geometry = {
             "affine": stored.affine.tolist(),
             "header": stored.header,
