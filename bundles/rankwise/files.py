@@ -16,7 +16,7 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def atomic(path: Path, *, private: bool = False, durable: bool = True) -> Iterator[IO[bytes]]:
     """Open a file that replaces `path` only once it is complete. If `durable`, that outlasts a power cut."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    temporary = path.with_name(f".{os.fsencode(path.name)[-40:].hex()}{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
         with open(descriptor, "wb") as file:
@@ -39,9 +39,9 @@ def atomic(path: Path, *, private: bool = False, durable: bool = True) -> Iterat
                 os.close(folder)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Clear what a killed writer left. Only for a folder that nobody else is writing."""
-    for path in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
+def remove_partial_files(folder: Path, of: str = "") -> None:
+    """Clear what a killed writer left of the file `of`, or of all in a folder that nobody else is writing."""
+    for path in folder.glob(f".{os.fsencode(of)[-40:].hex() or '*'}{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
         path.unlink(missing_ok=True)
 
 

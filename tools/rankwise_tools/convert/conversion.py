@@ -11,6 +11,7 @@ from pathlib import Path
 from rankwise.errors import UserError
 from rankwise.segmentation.data import splits
 from rankwise.segmentation.data.images import ITK_READERS
+from rankwise_tools import leftovers
 from rankwise_tools.convert import credit, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases
@@ -123,7 +124,12 @@ def run(request: Request) -> None:
     except UserError:
         job.report_problems()
         raise
-    dataset, findings = job.dataset, job.findings
+    with leftovers.tidied(job.dataset.tidy):
+        _write(job)
+
+
+def _write(job: Conversion) -> None:
+    dataset, findings, request = job.dataset, job.findings, job.request
     dataset.begin()
     terms = credit.carry_over(job.root, dataset.folder)
     _import_readers(job.choices)

@@ -96,9 +96,12 @@ class Dataset:
         (self.folder / KEY).parent.mkdir(mode=0o700, exist_ok=True)
         patients = {name: patient for patient, name in self.patients.items()}
         key = {"source": str(self.source), "cases": self.entries, "patients": patients}
-        for name in (*FOLDERS, (self.folder / KEY).parent.name):
-            remove_partial_files(self.folder / name)
         owned.write(self.folder / KEY, json_bytes(key), private=True)
+
+    def tidy(self) -> None:
+        for name in ("", *FOLDERS, Path(KEY).parent, RECORDS):
+            remove_partial_files(self.folder / name)
+            remove_partial_files(self.folder / name / owned.RECEIPTS)
 
     def _paths(self, choice: Choice) -> list[Path]:
         """The channels' files, and last the label's."""

@@ -5,6 +5,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -28,7 +29,8 @@ def _serve(function: Callable[[Any], Any], item: Any, pipe: Connection, ours: Se
     except Exception as error:
         traceback.print_exc()
         result = UserError(f"convert failed on it, with {error!r}. Please report that, with the lines above.")
-    pipe.send(result)
+    with suppress(BrokenPipeError):  # the parent was killed
+        pipe.send(result)
 
 
 def _result(pipe: Connection, process: Any) -> Any:

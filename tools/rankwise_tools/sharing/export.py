@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.segmentation.networks.heads import heads_of
 from rankwise.segmentation.predict.preprocessing import Preprocessing
+from rankwise_tools import leftovers
 from rankwise_tools.arguments import switch
 from rankwise_tools.sharing.pack import refuse_leaks_in_configs
 from rankwise_tools.sharing.trained import Trained, find_models
@@ -119,7 +119,7 @@ def _export(model: Trained, formats: list[str], folder: Path) -> None:
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            owned.write(folder / name, content)
+            leftovers.write(folder / name, content)
         except OSError as error:
             raise UserError(f"Cannot write {folder / name}: {error.strerror}. Choose another --output_dir.") from None
         print(f"Wrote {folder / name}, for input {shape}. Its logits differ from the network's by {difference:.1e}.")

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import rankwise
-from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.reading import read_json
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.predict import stored
 from rankwise.text import unquoted
-from rankwise_tools import catalogue
+from rankwise_tools import catalogue, leftovers
 from rankwise_tools.arguments import switch
 from rankwise_tools.sharing import model_card
 from rankwise_tools.sharing.data_terms import PACKED, Terms, find_terms
@@ -92,7 +91,7 @@ def pack(
                 entry.external_attr = 0o100644 << 16
                 method = zipfile.ZIP_STORED if inside.endswith(".pt") else zipfile.ZIP_DEFLATED
                 archive.writestr(entry, content.read_bytes() if isinstance(content, Path) else content, method)
-        owned.write(target, file.getbuffer())
+        leftovers.write(target, file.getbuffer())
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
     what = f"an ensemble of {len(models)} folds" if len(models) > 1 else "one model"
