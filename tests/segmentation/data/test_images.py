@@ -85,6 +85,34 @@ def test_a_header_that_claims_more_than_the_file_holds_is_refused_before_any_mem
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(("kind", "depth"), [(np.int16, 1750), (np.uint8, 3500)])
+@pytest.mark.parametrize("end", [-1000, None])
+def test_a_cut_gzip_file_that_could_hold_its_claim_is_called_truncated(kind, depth, end, tmp_path, monkeypatch):
+    header = nib.Nifti1Header()
+    header.set_data_shape((1000, 1000, depth))
+    header.set_data_dtype(kind)
+    (tmp_path / "scan.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(4_000_000), 0)[:end])
+    monkeypatch.setattr(nib.arrayproxy.ArrayProxy, "__array__", lambda *arguments: np.ones(2**60, np.uint8))
+    with pytest.raises(UserError, match=r"scan\.nii\.gz is truncated"):
+        images.read_volume(tmp_path / "scan.nii.gz")
+
+
+@pytest.mark.parametrize(("encoding", "pack"), [("raw", bytes), ("gzip", lambda content: gzip.compress(content, 0))])
+def test_so_is_a_cut_nrrd_file(encoding, pack, tmp_path, monkeypatch):
+    sitk = pytest.importorskip("SimpleITK")
+    header = f"NRRD0004\ntype: short\ndimension: 3\nsizes: 1000 1000 1750\nendian: little\nencoding: {encoding}\n\n"
+    (tmp_path / "scan.nrrd").write_bytes(header.encode() + pack(bytes(4_000_000)))
+    monkeypatch.setattr(sitk.ImageFileReader, "Execute", lambda reader: np.ones(2**60, np.uint8))
+    with pytest.raises(UserError, match=r"scan\.nrrd is truncated"):
+        images.read_volume(tmp_path / "scan.nrrd")
+
+
+def test_a_file_of_several_gzip_streams_is_whole(tmp_path):
+    content = nib.Nifti1Image(ARRAY, AFFINE).to_bytes()
+    (tmp_path / "scan.nii.gz").write_bytes(gzip.compress(content[:900]) + gzip.compress(content[900:]))
+    np.testing.assert_array_equal(images.read_volume(tmp_path / "scan.nii.gz").array[0], ARRAY)
+
+
 @pytest.mark.parametrize(("shape", "fits"), [((512, 512, 1500, 4), True), ((2048, 2048, 513), False)])
 def test_the_limit_on_a_volume(shape, fits, tmp_path):
     header = nib.Nifti1Header()

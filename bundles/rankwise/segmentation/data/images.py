@@ -122,6 +122,23 @@ def _open(path: Path, files: ExitStack) -> Any:
     return files.enter_context(GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
+def _truncated(path: Path, shape: Sequence[int]) -> UserError:
+    return UserError(f"{path} is truncated: its header claims {tuple(shape)}, more than it holds. {RESTORE}")
+
+
+def _inflates_to(path: Path, size: int) -> bool:
+    """Whether a gzip file holds that many bytes. Its last four usually tell, and else they are counted."""
+    with open(path, "rb") as file:
+        file.seek(-4, os.SEEK_END)
+        if int.from_bytes(file.read(), "little") == size % 2**32:
+            return True
+        file.seek(0)
+        with GzipFile(fileobj=file) as stream:
+            while size > 0 and (block := stream.read(2**20)):
+                size -= len(block)
+    return size <= 0
+
+
 def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
     parts = companions(path)
     paired = bool(PAIR_SUFFIX.search(path.name))
@@ -145,8 +162,11 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, 
         file_map = {name: nib.FileHolder(f"{path}.mat", file) for name, file in holders.items()}
         image = kind.from_file_map(file_map, mmap=False)
         claimed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
-        if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if isinstance(body, GzipFile) else 1):
-            raise UserError(f"{path} is truncated: its header claims {image.shape}, more than it holds. {RESTORE}")
+        is_packed = isinstance(body, GzipFile)
+        if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if is_packed else 1):
+            raise _truncated(path, image.shape)
+        if is_packed and not header_only and not _inflates_to(parts[-1], image.dataobj.offset + claimed):
+            raise _truncated(path, image.shape)
         check_size(path, image.shape)
         if header_only:
             return np.broadcast_to(np.uint8(0), image.shape), image.affine, None
@@ -163,23 +183,30 @@ def _read_memory(source: InMemory, header_only: bool) -> tuple[np.ndarray, np.nd
     return np.asanyarray(source.image.dataobj), source.image.affine, headers.header_of(source.image)
 
 
-def _check_compression(path: Path) -> None:
-    """ITK returns wrong voxels, and no error, from a damaged NRRD or MetaImage stream."""
+def _bytes_held(path: Path) -> float:
+    """At most how many bytes of voxels a NRRD or MetaImage file has.
+
+    ITK takes the memory for all that a header claims, and returns wrong voxels, and no error, from a damaged stream.
+    """
     with open(path, "rb") as file:
         start = file.read(2**20)
     end = re.search(rb"\n\r?\n" if start.startswith(b"NRRD") else rb"ElementDataFile.*\n", start)
     header, body = start[: end.end()] if end else start, companions(path)[-1]
     is_packed = re.search(rb"^(CompressedData\s*=\s*T|encoding:\s*gz)", header, re.M | re.I)
     is_elsewhere = body == path and path.suffix.lower() in (".mhd", ".nhdr")  # in a list of files
-    if not is_packed or is_elsewhere or b"line skip" in header:
-        return
-    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a zlib or a gzip header
+    is_plain = not re.search(rb"^(BinaryData\s*=\s*F|encoding:\s*(?!\s|raw|gz))", header, re.M | re.I)
+    if is_elsewhere or not is_plain or b"line skip" in header:
+        return math.inf
+    if not is_packed:
+        return body.stat().st_size
+    held, stream = 0, zlib.decompressobj(zlib.MAX_WBITS | 32)  # with a zlib or a gzip header
     with open(body, "rb") as file:
         file.seek(len(header) if body == path else 0)
         while not stream.eof and (chunk := file.read(2**16)):
-            stream.decompress(chunk)
-    if not stream.eof:
-        raise EOFError("its compressed data ends early")
+            held += len(stream.decompress(chunk))
+        if not stream.eof:
+            raise EOFError("its compressed data ends early")
+        return math.inf if stream.unused_data or file.read(1) else held  # another stream may follow
 
 
 def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
@@ -201,12 +228,14 @@ def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, He
     shape = (*reader.GetSize()[:2], math.prod(reader.GetSize()[2:]) * len(files), reader.GetNumberOfComponents())
     check_size(path, shape)
     if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
-        raise UserError(f"{path} is truncated: its header claims {shape[:-1]}, more than it holds. {RESTORE}")
+        raise _truncated(path, shape[:-1])
     if header_only:
         return np.broadcast_to(np.uint8(0), shape), np.eye(4), None
     is_dicom = path.is_dir() or path.suffix.lower() == ".dcm"
     if not is_dicom:
-        _check_compression(path)
+        value_bytes = min(sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent(), 4)  # a long may have 4
+        if math.prod(shape) * value_bytes > _bytes_held(path):
+            raise _truncated(path, shape[:-1])
     if len(files) > 1:
         reader = sitk.ImageSeriesReader()
         reader.SetFileNames(files)
