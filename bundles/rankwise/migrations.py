@@ -97,6 +97,12 @@ def training_cases(output_dir: Path) -> set[str]:
     return {name for fold in folds for name in fold["train"]}
 
 
+def has_unnamed_channels(output_dir: Path, models_dir: Path) -> bool:
+    """Whether a run has begun so. Earlier releases took no names from a table's columns."""
+    path = models_dir / "plan.json"
+    return _has_begun(output_dir) and path.is_file() and read_json(path)["channels"][0] == "channel_0"
+
+
 def quick_plan(output_dir: Path) -> bool:
     """What `auto` means: true, but for a run that has begun without it, as all of the first release have."""
     return not _has_begun(output_dir) or bool(read_json(output_dir / "run.json")["options"].get("quick_plan"))

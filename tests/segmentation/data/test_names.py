@@ -14,6 +14,7 @@ import harness
 from rankwise import Data, NnUNetRules, Plan, Planner, SwinRules, UserError
 from rankwise.bundle.options import read_options
 from rankwise.segmentation.data import brats
+from rankwise.segmentation.data import data as source
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing
 from rankwise.segmentation.report.table import read_table
@@ -102,6 +103,41 @@ def test_channels(model, names, order):
     else:
         brats.match_channels(listing, model)
         assert listing.cases[0].channels == order
+
+
+def from_table(root, columns, model=None, **options):
+    """The channels' names, and which file each is read from."""
+    cells = ",".join(f"a_{name}.nii" for name in columns)
+    (root / "list.csv").write_text(f"case,{','.join(f'image_{name}' for name in columns)},label\na,{cells},a.nii\n")
+    options = read_options(datalist=root / "list.csv", **options)
+    listing = source.Data(options, for_inference=bool(model), expected=lambda: source.Expected(model)).listing
+    (case,) = listing.cases
+    return listing.channels, [case.image[at].rpartition("_")[2][:-4] for at in case.channels or range(len(columns))]
+
+
+@pytest.mark.parametrize("columns", [["t2", "adc"], ["adc", "t2"]])
+def test_a_tables_columns_are_matched_by_name(columns, tmp_path):
+    assert from_table(tmp_path, columns) == (columns, columns)
+    assert from_table(tmp_path, columns, ["T2w", "ADC"])[1] == ["t2", "adc"]
+    assert from_table(tmp_path, columns, modality=["T2", "diffusion"]) == (["T2", "diffusion"], ["t2", "adc"])
+    assert from_table(tmp_path, columns, ["channel_0", "channel_1"])[1] == columns
+    with pytest.raises(UserError, match="--modality"):
+        from_table(tmp_path, columns, ["t2", "dwi"])
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "T2", "1": "ADC"}}')
+    assert from_table(tmp_path, columns, ["ADC", "T2"], dataset_dir=tmp_path)[1] == ["adc", "t2"]
+
+
+def test_rows_that_fill_other_columns_are_refused(tmp_path):
+    (tmp_path / "list.csv").write_text("image_t2,image_adc,image_dwi\na.nii,b.nii,\nc.nii,,d.nii\n")
+    with pytest.raises(UserError, match=r"as \['t2', 'dwi'\], and others as \['t2', 'adc'\]"):
+        len(Data(read_options(datalist=tmp_path / "list.csv"), for_inference=True).everything)
+
+
+def test_a_run_that_began_without_the_columns_names_goes_on(tmp_path):
+    for name in ("checkpoints/step_000000003.pt", "run.json", "models/plan.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"channels": ["channel_0", "channel_1"]}')
+    assert from_table(tmp_path, ["t2", "adc"], output_dir=tmp_path) == (None, ["t2", "adc"])
 
 
 def test_an_ensemble_scores_the_same_on_swapped_values(dataset, reference_run, tmp_path):

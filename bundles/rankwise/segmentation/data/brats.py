@@ -118,10 +118,27 @@ def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
     listing.description = {**listing.description, "channel_names": list(wanted)}
 
 
+def _comparable(names: Sequence[str]) -> list[str]:
+    return [modality(name) or plain_name(name) for name in names]
+
+
+def follow_columns(listing: Listing) -> None:
+    """A table's image columns name the channels. Where those have names already, each column goes to its own."""
+    if not listing.channels:
+        listing.description = {**listing.description, "channel_names": listing.columns}
+    have, want = _comparable(listing.columns), _comparable(listing.channels or ())
+    if len(have) == len({*have}) == len(want) == len({*want}):
+        others = (index for index, name in enumerate(have) if name not in want)
+        order = [have.index(name) if name in have else next(others) for name in want]
+        for case in listing.cases + listing.tests:
+            if len(case.image) == len(order):
+                case.image = [case.image[index] for index in order]
+
+
 def match_channels(listing: Listing, wanted: Sequence[str]) -> None:
     """Put any data's channels in a model's order, by the dataset's channel names or else by the files' names."""
     given = listing.channels or []
-    have, want = ([modality(name) or plain_name(name) for name in names] for names in (given, wanted))
+    have, want = _comparable(given), _comparable(wanted)
     if any(all(re.fullmatch(r"channel\d+", name) for name in names) for names in (have, want)):
         have = []  # one side names nothing
     if len(have) == len(want) and have != want and not (sorted(have) == sorted(want) and len({*want}) == len(want)):

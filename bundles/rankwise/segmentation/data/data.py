@@ -18,7 +18,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
 from rankwise.segmentation.data.lists import listing_of
 from rankwise.segmentation.data.survey import Record, survey
-from rankwise.segmentation.options import Options
+from rankwise.segmentation.options import Options, models_dir
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
@@ -116,6 +116,8 @@ class Data:
         check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}
+        if listing.columns and not self._began_without_names():
+            brats.follow_columns(listing)
         tests = replace(listing, cases=listing.tests, problems=[])
         self._order_channels(listing)
         if tests.cases:
@@ -144,9 +146,16 @@ class Data:
     @cached_property
     def _begun_with(self) -> set[str]:
         """The training cases of the run that is being continued."""
-        options = self.options
-        may_resume = options.output_dir and options.resume != "never"
-        return migrations.training_cases(Path(options.output_dir)) if may_resume else set()
+        return migrations.training_cases(Path(self.options.output_dir)) if self._may_resume else set()
+
+    @property
+    def _may_resume(self) -> bool:
+        return bool(self.options.output_dir) and self.options.resume != "never"
+
+    def _began_without_names(self) -> bool:
+        if self.model.channels or not self._may_resume:
+            return False
+        return migrations.has_unnamed_channels(Path(self.options.output_dir), models_dir(self.options))
 
     @cached_property
     def inspection(self) -> Inspection:
@@ -160,10 +169,12 @@ class Data:
         if not records:
             return found
         count = checks.usual_channel_count(records)
-        found.channels = self.model.channels or listing.channels or [f"channel_{index}" for index in range(count)]
+        by_columns = listing.channels == listing.columns
+        named = None if by_columns and count > len(listing.columns) else listing.channels  # a file may hold several
+        found.channels = self.model.channels or named or [f"channel_{index}" for index in range(count)]
         found.problems += checks.channel_counts(records, len(found.channels))
         found.problems += checks.outliers(records, found.channels)
-        if not (self.model.channels or listing.channels):
+        if not self.model.channels and (not named or (by_columns and "ct" not in map(str.lower, named))):
             found.problems += checks.unnamed_ct(records)
         for step in (self._find_labels, self._find_drawn, self._find_split):
             try:

@@ -52,7 +52,8 @@ class Problem:
 class Listing:
     """`description` is the dataset's JSON file, if it has one, for its channel and label names.
 
-    `tests` are the cases that the dataset keeps for testing. Their files need not exist.
+    `tests` are the cases that the dataset keeps for testing. Their files need not exist. `columns` are the names of
+    a table's image columns, if it has several.
     """
 
     layout: str
@@ -63,6 +64,7 @@ class Listing:
     list_file: Path | None = None
     unused: list[str] = field(default_factory=list)
     tests: list[Case] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:

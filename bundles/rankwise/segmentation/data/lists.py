@@ -101,6 +101,11 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
     if not (labelled or prefer_test):  # many downloads list test images, but lack them
         listing.cases = [case for case in listing.cases if case.fold != "test" or Path(case.image[0]).exists()]
     listing.tests = [] if prefer_test else listing_of(tests, bases, False, path).cases
+    titles: list[str] = max((entry.get("titles", []) for entry in chosen), key=len, default=[])
+    if len({*titles}) == len(titles) > 1:
+        listing.columns = titles
+        if odd := next((e for e in chosen if len(e["titles"]) == len(titles) and e["titles"] != titles), None):
+            raise UserError(f"{path} has {odd['image']} as {odd['titles']}, and others as {titles}. Give all the same.")
     for key, part in description.items():
         if key not in SECTIONS and isinstance(part, list) and any(isinstance(e, dict) and "image" in e for e in part):
             message = f"the cases under {key!r} in {path} are not used. Name that key training, validation or test."
