@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import rankwise
@@ -53,6 +54,12 @@ def plan_of_format_1(content: Config, path: Path) -> Config:
     return {"chain": _chain_around(path.resolve(), content["bundle"]), **content, "unitless_spacing": unitless_spacing}
 
 
+def plan_without_nrrd_units(content: Config) -> Config:
+    """One of the second release, whose model took a NRRD file's numbers as millimetres."""
+    usual = content.get("data", {}).get("median_spacing")
+    return {**content, "unitless_nrrd_spacing": max(*usual, 1e-5) if usual else None}
+
+
 def _chain_around(path: Path, bundle: str) -> chain.Chain | None:
     """The plan's run, or the packed bundle around it, shows whether the bundle's chain was edited."""
     models, sources = path.parent, ["run.json", "eval/run.json", "configs/inference.json"]
@@ -79,12 +86,26 @@ def _is_fixed(part: Any) -> bool:
     return True
 
 
+def _has_begun(output_dir: Path) -> bool:
+    return (output_dir / "run.json").is_file() and any(output_dir.glob("checkpoints/step_*.pt"))
+
+
+def training_cases(output_dir: Path) -> set[str]:
+    """Those of any fold of a run that has begun. Under earlier releases, test cases could be among them."""
+    path = output_dir / "split.json"
+    folds = read_json(path) if _has_begun(output_dir) and path.is_file() else []
+    return {name for fold in folds for name in fold["train"]}
+
+
+def has_unnamed_channels(output_dir: Path, models_dir: Path) -> bool:
+    """Whether a run has begun so. Earlier releases took no names from a table's columns."""
+    path = models_dir / "plan.json"
+    return _has_begun(output_dir) and path.is_file() and read_json(path)["channels"][0] == "channel_0"
+
+
 def quick_plan(output_dir: Path) -> bool:
     """What `auto` means: true, but for a run that has begun without it, as all of the first release have."""
-    record = output_dir / "run.json"
-    if not (record.is_file() and any(output_dir.glob("checkpoints/step_*.pt"))):
-        return True
-    return bool(read_json(record)["options"].get("quick_plan"))
+    return not _has_begun(output_dir) or bool(read_json(output_dir / "run.json")["options"].get("quick_plan"))
 
 
 def planning(plan: Config, record: Path, checkpoints: list[Path]) -> Config | None:
@@ -158,9 +179,18 @@ def epochs_of(saved: Config) -> int:
     return int(saved["engine"]["max_epochs"] if saved["format_version"] > 2 else saved["epochs"])
 
 
+def _in_unit_of(other: Any, grid: Any) -> Any:
+    if not (other and grid):
+        return grid
+    powers = np.log10(np.abs(other)[:, :3].max(axis=1, keepdims=True) / np.abs(grid)[:, :3].max(axis=1, keepdims=True))
+    return (grid * 10 ** powers.round()).tolist()
+
+
 def comparable(saved: Config, now: Config, plan: Any) -> tuple[Config, Config]:
     """A checkpoint's settings and today's. Format 1 held the config's ids as they stood, and only some of them."""
     before = saved["settings"]
+    if plan.usual_raw_spacing and (grids := before.get("grids")):  # those of NRRD files were in their own units
+        before = {**before, "grids": {name: _in_unit_of(now["grids"].get(name), grid) for name, grid in grids.items()}}
     if saved["format_version"] > 1:
         return dict(before), dict(now)
     theirs, ours = {**now, "key_metric": None, **{id: value for id, value in before.items() if id in now}}, dict(now)

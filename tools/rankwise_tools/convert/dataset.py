@@ -27,6 +27,7 @@ from rankwise_tools.convert.model import Choice
 KEY, RECORDS = "private/key.json", f"{owned.RECEIPTS}/converted"
 FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 OUR_FILE = re.compile(r"case_\d{5,}(_\d{4})?\.nii\.gz")
+REVISION = 2  # of how cases are read and written; those of another are converted again
 
 
 def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
@@ -37,7 +38,7 @@ def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
     image = headers.to_nifti(array, affine)
     if grids.is_sheared(affine):  # which a qform cannot hold
         image.set_qform(None)
-    owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0), durable=False)
+    owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0), durable=False, private=True)
 
 
 class Dataset:
@@ -95,9 +96,12 @@ class Dataset:
         (self.folder / KEY).parent.mkdir(mode=0o700, exist_ok=True)
         patients = {name: patient for patient, name in self.patients.items()}
         key = {"source": str(self.source), "cases": self.entries, "patients": patients}
-        for name in (*FOLDERS, (self.folder / KEY).parent.name):
-            remove_partial_files(self.folder / name)
         owned.write(self.folder / KEY, json_bytes(key), private=True)
+
+    def tidy(self) -> None:
+        for name in ("", *FOLDERS, Path(KEY).parent, RECORDS):
+            remove_partial_files(self.folder / name)
+            remove_partial_files(self.folder / name / owned.RECEIPTS)
 
     def _paths(self, choice: Choice) -> list[Path]:
         """The channels' files, and last the label's."""
@@ -119,7 +123,7 @@ class Dataset:
             ]
             for one in choice.annotations
         ]
-        parts = rankwise.__version__, states, drawn, list(map(str, choice.channels)), list(channels), unite
+        parts = rankwise.__version__, REVISION, states, drawn, list(map(str, choice.channels)), list(channels), unite
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     def write_case(
