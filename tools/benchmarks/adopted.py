@@ -1,8 +1,8 @@
 """The zoo's spleen bundle, as it is and adopted: `python -m benchmarks.adopted [full_size|dice]`.
 
-`full_size` finds the spleen in ten cases of CHAOS with the bundle's own crops and network, for three epochs. `dice` trains on
-Hippocampus, with crops of 32³. Both validate after every epoch, and time those after the first. Memory is the peak of
-the PSS of all of a job's processes.
+`full_size` finds the spleen in ten cases of CHAOS with the bundle's own crops and network, for three epochs. `dice`
+trains on Hippocampus, with crops of 32³. Both validate after every epoch, and time those after the first. Memory is the
+peak of the PSS of all of a job's processes.
 """
 
 import json

@@ -103,7 +103,7 @@ class ByRank:
                 continue
             for part in parts if isinstance(handler, stock.CheckpointSaver) else ():
                 if isinstance(part, Checkpoint):
-                    part.save_handler = _WholeFiles(part.save_handler)
+                    part.save_handler = _WholeFiles(part.save_handler)  # type: ignore[assignment]
             if isinstance(handler, stock.ValidationHandler) and handler.exec_at_start:
                 handler.exec_at_start = False  # a resumed run must not do that again
                 on_begin(engine, lambda engine, own=handler: engine.state.iteration or own.validator.run(0))  # type: ignore[misc]

@@ -22,6 +22,6 @@ def set_seeds(seed: int) -> None:
 
 def generator_states(*further: np.random.RandomState) -> tuple[Any, ...]:
     """Of the global generators, and of `further` ones. They differ after any draw."""
-    numpy: list[Any] = [source.get_state() for source in (np.random, *further)]
+    numpy: list[Any] = [np.random.get_state(), *(source.get_state() for source in further)]
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
     return random.getstate(), [(one[1].tobytes(), one[2:]) for one in numpy], [one.numpy().tobytes() for one in states]
