@@ -70,7 +70,7 @@ def score_case(
 ) -> list[Row]:
     """A row for each class, from two arrays of label indices. Surface and lesion scores need `spacing`.
 
-    None is no score.
+    None is no score. A class that only one array has gets the image's diagonal as its HD95, which no hit can exceed.
 
     Args:
         voxel_ml: left out, it follows from `spacing`, which is right unless the grid is sheared.
@@ -82,6 +82,7 @@ def score_case(
         prediction = np.where(truth == IGNORED, IGNORED, prediction).astype(np.uint8)
     counts = confusion(prediction, truth)
     boxes = Boxes(prediction, truth) if spacing else Boxes()
+    diagonal = math.hypot(*np.multiply(truth.shape, spacing or 0))
     rows = []
     for class_name, members in zip(labels.classes, labels.class_indices, strict=True):
         true, predicted = int(counts[members].sum()), int(counts[:, members].sum())
@@ -93,13 +94,15 @@ def score_case(
             window = boxes.of(members, lesion_scores.RULES[rule][0] if rule else 0)
             masks = [np.isin(array[window], members) for array in (prediction, truth)]
         if spacing and voxel_ml and rule:
-            row |= lesion_scores.score(masks[0], masks[1], spacing, 1000 * voxel_ml, rule)
+            row |= lesion_scores.score(masks[0], masks[1], spacing, 1000 * voxel_ml, rule, diagonal)
         if spacing and true and predicted:
             row["hd95"], row["surface_dice"] = _surface_scores(masks, spacing, tolerance_mm)
         elif spacing:
             row["surface_dice"] = row["dice"]
-            if labels.coding:
-                row["hd95"] = BRATS_WORST_HD95_MM if true or predicted else 0.0
+            if true or predicted:
+                row["hd95"] = max(diagonal, BRATS_WORST_HD95_MM if labels.coding else 0)
+            elif labels.coding:
+                row["hd95"] = 0.0
         rows.append(row)
     return rows
 
