@@ -154,10 +154,6 @@ def checkpoint(saved: Config, models_dir: Path) -> Config:
     return {**saved, "settings": settings, "engine": engine}
 
 
-def epochs_of(saved: Config) -> int:
-    return int(saved["engine"]["max_epochs"] if saved["format_version"] > 2 else saved["epochs"])
-
-
 def comparable(saved: Config, now: Config, plan: Any) -> tuple[Config, Config]:
     """A checkpoint's settings and today's. Format 1 held the config's ids as they stood, and only some of them."""
     before = saved["settings"]

@@ -14,6 +14,8 @@ import harness
 from rankwise import Data, NnUNetRules, Plan, Planner, SwinRules, UserError
 from rankwise.bundle.options import read_options
 from rankwise.segmentation.data import brats
+from rankwise.segmentation.data.data import Data as PlainData
+from rankwise.segmentation.data.data import Expected
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing
 from rankwise.segmentation.report.table import read_table
@@ -111,6 +113,20 @@ def test_an_ensemble_scores_the_same_on_swapped_values(dataset, reference_run, t
     rows = read_table(tmp_path / "same/cases.csv")
     assert any(row["dice"] for row in rows)
     assert read_table(tmp_path / "swapped/cases.csv") == rows
+
+
+@pytest.mark.parametrize(
+    ("classes", "unscored"),
+    [({"liver": 1}, ["left kidney"]), ({"liver": 1, "left kidney": 2}, None), (None, ["liver"])],
+)
+def test_a_class_that_nobody_drew_is_not_scored(tmp_path, classes, unscored):
+    cases = {name: (image, np.minimum(label, 1), affine) for name, (image, label, affine) in forms.organs(5).items()}
+    if classes:
+        forms.nnunet(tmp_path, cases, labels={"background": 0, **classes})
+    else:
+        forms.folders(tmp_path, cases)
+    data = PlainData(read_options(dataset_dir=tmp_path, cache_mode="off"), expected=lambda: Expected(labels=MODEL))
+    assert data.unscored(data.checked.labels) == (dict.fromkeys(cases, unscored) if unscored else {})
 
 
 def test_a_plan_follows_swapped_values_and_a_host_refuses_them(dataset, reference_run, tmp_path):

@@ -76,21 +76,62 @@ BETTER = [value + 0.1 for value in BASE]
 
 def test_every_form_with_gaps_an_old_table_and_names_that_stay_text(tmp_path, capsys):
     odd = "=a_&$\\b{%"
-    save(tmp_path / "_old/cases.csv", {odd: BASE, "left lung": [None, None, *BASE[2:]], "only": BASE})
-    save(tmp_path / "new/cases.csv", {odd: [*BETTER, 0.0], "Left_Lung": BASE}, recall=0.5)
+    save(tmp_path / "_old/cases.csv", {odd: BASE, "left lung": [None, None, *BASE[2:]]})
+    save(tmp_path / "new/cases.csv", {odd: BETTER, "Left_Lung": [0.0, 0.0, *BASE[2:]]}, recall=0.5)
     found = compared(tmp_path, tmp_path / "_old", tmp_path / "new", group_pattern=r"p\d+")
     figures = ("mean", "patients", "difference", "paired_cases", "p", "p_holm")
     assert {key[0]: [float(row[f]) for f in figures] for key, row in found.items() if key[1] == "new"} == {
         f"'{odd}": [0.65, 6, 0.1, 12, 2 / 64, 6 / 64],
-        "left lung": [0.55, 6, 0, 10, 1, 1],
-        "mean of classes": [0.6, 6, 0.05, 12, 2 / 64, 6 / 64],
+        "left lung": [0.466667, 6, 0, 10, 1, 1],
+        "mean of classes": [0.558333, 6, 0.05, 12, 2 / 64, 6 / 64],
     }
     shown = capsys.readouterr().out
-    for words in ("+0.1000 (+0.1000 to +0.1000)", "1 case of new", "1 class of _old", "only one method", "too narrow"):
+    for words in ("+0.1000 (+0.1000 to +0.1000)", "only one method", "too narrow"):
         assert words in shown and words in (tmp_path / "out/comparison.txt").read_text()
     assert r"=a\_\&\$\textbackslash{}b\{\% & \_old & 12 & 6 & 0.5500" in (tmp_path / "out/comparison.tex").read_text()
     assert (tmp_path / "out/comparison.pdf").read_bytes().startswith(b"%PDF")
     assert (tmp_path / "out/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+HEAD = "case,class,dice,hd95,volume_ml,reference_volume_ml\n"
+WHOLE = "a,x,0.8,2,1,1\na,y,0.8,2,1,1\nb,x,0.6,4,1,1\nb,y,0,50,0,1\n"
+
+
+def tables(tmp_path, *bodies):
+    for name, body in zip("AB", bodies, strict=True):
+        (tmp_path / f"{name}.csv").write_text(HEAD + body)
+    return [tmp_path / "A.csv", tmp_path / "B.csv"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("body", "score", "words"),
+    [
+        ("a,x,0.8,2,1,1\na,y,0.8,2,1,1\n", "dice", "B lacks 1 of the 2 cases, such as b"),
+        ("a,x,0.8,2,1,1\nb,x,0.6,4,1,1\n", "dice", "B lacks 1 of the 2 classes, such as y"),
+        (WHOLE.replace("b,y,0,50,0,1\n", ""), "all", "B has no dice in 1 row, such as y in b"),
+        (WHOLE.replace("0.6,4,1,1", ",,,"), "dice", "B has no dice in 1 row, such as x in b"),
+        (WHOLE.replace("50", ""), "hd95", "B has no hd95 in 1 row, such as y in b"),
+    ],
+)
+def test_no_method_is_averaged_over_fewer_cases(tmp_path, order, body, score, words):
+    with pytest.raises(UserError, match=words):
+        compared(tmp_path, *tables(tmp_path, WHOLE, body)[::order], scores=score)
+
+
+def test_a_table_with_no_hd95_for_its_misses_gives_its_other_scores(tmp_path, capsys):
+    runs = tables(tmp_path, WHOLE, WHOLE.replace("50", ""))
+    compare(*map(str, runs), scores="all")
+    shown = capsys.readouterr().out
+    assert "Not compared: B has no hd95" in shown and "HD95, mm" not in shown and "0.7000" in shown
+    assert [table.quality_scores(table.read_table(run)) for run in runs] == [["dice", "hd95"], ["dice"]]
+
+
+@pytest.mark.parametrize(("score", "difference"), [("dice", -0.5), ("hd95", 25)])
+def test_a_false_positive_counts_against_a_method_that_rightly_finds_nothing(tmp_path, score, difference):
+    both = "a,x,0.8,2,1,1\nc,x,,,0,0\n"
+    found = compared(tmp_path, *tables(tmp_path, both + "b,x,,,0,0", both + "b,x,0,50,1,0"), scores=score)["x", "B"]
+    assert (float(found["difference"]), found["paired_cases"]) == (difference, "2")
 
 
 @pytest.mark.parametrize("source", ["nothing", "names", "BraTS", "recorded", "old run", "column", "datalist"])
@@ -141,5 +182,5 @@ def test_a_training_run_is_compared_by_its_last_validation(reference_run, capsys
 def test_bad_input_is_named_and_nothing_is_written(tmp_path, text, flags, words):
     (tmp_path / "b.csv").write_text(text)
     with pytest.raises(UserError, match=words):
-        compared(tmp_path, save(tmp_path / "a.csv", {"organ": BASE}), tmp_path / "b.csv", **flags)
+        compared(tmp_path, save(tmp_path / "a.csv", {"organ": BASE[:1]}), tmp_path / "b.csv", **flags)
     assert not (tmp_path / "out").exists()

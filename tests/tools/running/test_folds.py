@@ -21,7 +21,7 @@ from rankwise.reading import read_json
 from rankwise.segmentation.report.table import COLUMNS, read_table, write_table
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
-from rankwise_tools.running import jobs
+from rankwise_tools.running import collect, jobs
 
 
 class Forked:
@@ -80,7 +80,7 @@ def test_every_case_is_scored_once_with_its_folds_last_weights(crossed, referenc
 def test_lesions_are_scored_from_the_saved_masks_and_an_old_table_gains_the_new_columns(crossed, dataset, tmp_path):
     root = shutil.copytree(crossed.folder, tmp_path / "cv")
     old = root / "fold_0/out_of_fold/cases.csv"
-    write_table(old, read_table(old), COLUMNS)
+    write_table(old, [row | {"hd95": None} for row in read_table(old)], COLUMNS)
     folds("--collect", output_dir=root).succeed()
     assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
     assert "lesion F1" in folds("--collect", "--lesions", output_dir=root).succeed().output
@@ -101,19 +101,39 @@ def test_the_printed_command_predicts_with_the_ensemble(crossed, dataset, tmp_pa
     assert len(list(tmp_path.glob("case_*.nii.gz"))) == 10
 
 
-def test_a_moved_folder_is_collected_and_an_extended_fold_scored_again(crossed, recipe, tmp_path):
+def test_a_moved_folder_is_collected_and_an_extended_fold_is_scored_again_but_not_pooled(crossed, recipe, tmp_path):
     root = shutil.copytree(crossed.folder, tmp_path / "cv")
     (root / "cases.csv").unlink()
     folds("--collect", output_dir=root).succeed()
     assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
     harness.train(recipe["dataset_dir"], root / "fold_1", fold=1, epochs=3).succeed()
     assert "have not finished: fold_1." in folds("--collect", output_dir=root).wait().error
-    job = folds(folds=1, output_dir=root, **recipe | {"epochs": 3}).succeed()
-    assert "not of one recipe. From fold_0 to fold_1, epochs was 2 and is now 3." in job.output
-    assert "not of one recipe" not in crossed.output
-    summary, last = read_json(root / "summary.json"), records(root / "fold_1", "validation")[-1]
-    assert (summary["cases"], last["epoch"]) == (10, 3)
-    assert summary["folds"]["fold_1"] == pytest.approx(last["mean_dice"], abs=1e-5)
+    job = folds(folds=1, output_dir=root, **recipe | {"epochs": 3}).wait()
+    assert "not pooled. From fold_0 to fold_1, epochs was 2 and is now 3." in job.error
+    assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
+    own, last = (records(root / folder, "validation")[-1] for folder in ("fold_1/out_of_fold", "fold_1"))
+    assert last["epoch"] == 3 and own["mean_dice"] == pytest.approx(last["mean_dice"], abs=1e-5)
+    shutil.rmtree(root / "fold_1/checkpoints")
+    assert "epochs was 2 and is now 3." in folds("--collect", output_dir=root).wait().error
+
+
+@pytest.mark.parametrize(
+    ("steps", "other_steps", "schedule", "words"),
+    [
+        ("auto", "auto", {"_target_": "PolynomialLR", "total_iters": 9}, None),
+        ("auto", "auto", {"_target_": "StepLR"}, "lr_scheduler was"),
+        (8, 9, {"_target_": "PolynomialLR", "total_iters": 9}, "steps_per_epoch was 8 and is now 9"),
+        (8, 8, {"_target_": "PolynomialLR", "total_iters": 8, "power": 2}, "lr_scheduler#power"),
+    ],
+)
+def test_only_the_number_of_cases_may_change_a_folds_schedule(steps, other_steps, schedule, words):
+    def recipe(fold, steps, schedule):
+        settings = {"fold": fold, "steps_per_epoch": 8 + fold if steps == "auto" else steps, "lr_scheduler": schedule}
+        return {"options": {"steps_per_epoch": steps}, "format": 3, "settings": settings}
+
+    first = recipe(0, steps, {"_target_": "PolynomialLR", "total_iters": 8})
+    change = collect._change(first, recipe(1, other_steps, schedule))
+    assert words in change if words else change is None
 
 
 def test_other_post_processing_scores_a_fold_again(crossed, recipe, tmp_path):

@@ -45,14 +45,17 @@ def compare(
         raise UserError(f"--names needs {counted(len(sources), 'different name')}, with commas between them.")
     methods = {name: source.rows for name, source in zip(called, sources, strict=True)}
     paired.spell_classes_alike(methods)
-    cases, other_cases = paired.shared(methods, "case", "cases")
-    classes, other_classes = paired.shared(methods, "class", "classes")
+    cases, classes = paired.shared(methods, "case", "cases"), paired.shared(methods, "class", "classes")
     known = [group for source in sources for group in source.patients]
     if dataset_dir or datalist:
         known = _patients_of_data(dataset_dir, datalist, cases)
     who, how = patients.find(sorted(cases), known, group_pattern)
-    lines = paired.compare_all(methods, _scores(scores, sources), classes, who)
-    notes = [_method(lines), how, *other_cases, *other_classes, *paired.cautions(lines)]
+    gaps = {score: paired.gap(methods, score) for score in _scores(scores, sources)}
+    faults = [f"{fault} Score its masks again with `rankwise score`." for fault in gaps.values() if fault]
+    if faults and (scores != "all" or gaps.get("dice") or all(gaps.values())):
+        raise UserError(f"A mean would leave out failures. {faults[0]}")
+    lines = paired.compare_all(methods, [score for score, fault in gaps.items() if not fault], classes, who)
+    notes = [_method(lines), how, *(f"Not compared: {fault}" for fault in faults), *paired.cautions(lines)]
     origins = [f"{name}: {source.origin}" for name, source in zip(called, sources, strict=True)]
     text = "\n".join([*origins, "", publication.as_text(lines), "", *notes])
     print(text)

@@ -9,11 +9,13 @@ from scipy import stats
 from rankwise.errors import UserError
 from rankwise.segmentation.report import intervals
 from rankwise.segmentation.report.intervals import Estimate
-from rankwise.segmentation.report.table import Row
+from rankwise.segmentation.report.table import MAY_BE_UNDEFINED, Row, lacks
 from rankwise.wording import counted, plain_name
 
 Methods = Mapping[str, Sequence[Row]]
 SIGN_FLIPS = 2**16
+# What a class that is rightly absent is worth beside a method that predicts it.
+FLAWLESS = {"dice": 1.0, "surface_dice": 1.0, "hd95": 0.0}
 
 
 @dataclass
@@ -40,21 +42,42 @@ def spell_classes_alike(methods: Methods) -> None:
             row["class"] = new.get(row["class"], row["class"])
 
 
-def shared(methods: Methods, column: str, plural: str) -> tuple[list[str], list[str]]:
-    """The cases or classes that all methods have, and notes on the others."""
+def shared(methods: Methods, column: str, plural: str) -> list[str]:
+    """The cases or classes, which all methods must have: those that one lacks may be the ones that it failed on."""
     own = {name: dict.fromkeys(row[column] for row in rows) for name, rows in methods.items()}
-    common = [key for key in next(iter(own.values())) if all(key in keys for keys in own.values())]
-    if not common:
+    every = dict.fromkeys(key for keys in own.values() for key in keys)
+    if not any(all(key in keys for keys in own.values()) for key in every):
         examples = "; ".join(f"{name} has {', '.join([*keys][:3])}" for name, keys in own.items())
         raise UserError(
             f"No {column} is common to all ({examples}). Score all on the same {plural}, by the same names."
         )
-    left = {name: sorted(keys.keys() - {*common}) for name, keys in own.items()}
-    return common, [
-        f"Left out, since not all have them: {counted(len(keys), column, plural)} of {name}, such as {keys[0]}."
-        for name, keys in left.items()
-        if keys
+    for name, keys in own.items():
+        if missing := [key for key in every if key not in keys]:
+            raise UserError(
+                f"{name} lacks {len(missing)} of the {counted(len(every), column, plural)}, such as {missing[0]}. "
+                f"Score all on the same {plural}. Where a method gave no mask, an empty one counts as a miss."
+            )
+    return list(every)
+
+
+def gap(methods: Methods, score: str) -> str | None:
+    """Where a method has no score though it should have, in words. Its mean would be over fewer cases."""
+    labelled = [
+        (row["case"], row["class"])
+        for rows in methods.values()
+        for row in rows
+        if row.get("reference_volume_ml") or (row.get(score) is not None and row.get("dice") != 0)
     ]
+    for name, rows in methods.items():
+        scored = {(row["case"], row["class"]) for row in rows if row.get(score) is not None}
+        if score in MAY_BE_UNDEFINED:
+            scored |= {(row["case"], row["class"]) for row in rows if row.get("dice") is not None}
+        wanted = {*labelled, *((row["case"], row["class"]) for row in rows if lacks(row, score))}
+        if missing := sorted(wanted - scored):
+            return (
+                f"{name} has no {score} in {counted(len(missing), 'row')}, such as {missing[0][1]} in {missing[0][0]}."
+            )
+    return None
 
 
 def p_value(differences: np.ndarray, patients: Sequence[str]) -> float | None:
@@ -87,11 +110,16 @@ def compare_all(
         groups[None] = list(range(len(classes)))
     for score in scores:
         arrays = [intervals.as_array(rows, score, list(patients), classes) for rows in methods.values()]
+        absent = [intervals.as_array(rows, "volume_ml", list(patients), classes) == 0 for rows in methods.values()]
+        absent = [np.isnan(array) & is_empty for array, is_empty in zip(arrays, absent, strict=True)]
+        filled = [np.where(own, FLAWLESS.get(score, np.nan), array) for array, own in zip(arrays, absent, strict=True)]
         for class_name, columns in groups.items():
-            for name, array in zip(methods, arrays, strict=True):
+            for at, (name, array) in enumerate(zip(methods, arrays, strict=True)):
                 lines.append(line := Line(score, class_name, name, intervals.estimate(array[:, columns], who)))
-                if array is not arrays[0]:
-                    differences: np.ndarray = (array - arrays[0])[:, columns]
+                if at:
+                    differences: np.ndarray = np.where(absent[at] & absent[0], np.nan, filled[at] - filled[0])[
+                        :, columns
+                    ]
                     line.difference, line.p = intervals.estimate(differences, who), p_value(differences, who)
     for line, corrected in zip(lines, intervals.holm([line.p for line in lines]), strict=True):
         line.p_holm = corrected

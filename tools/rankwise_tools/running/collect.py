@@ -1,10 +1,11 @@
 """Gathering the folds' results."""
 
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from rankwise import migrations, owned
+from rankwise import owned
 from rankwise.bundle import settings
 from rankwise.core.handlers import checkpoints
 from rankwise.errors import UserError
@@ -12,6 +13,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import patients, scores, table
 from rankwise.segmentation.report.page import number
+from rankwise.segmentation.report.run import Run
 from rankwise.segmentation.report.table import Row, read_table, refuse_foreign_table, write_table
 from rankwise.wording import counted
 from rankwise_tools.results import postprocessing, tables
@@ -19,6 +21,13 @@ from rankwise_tools.results.comparison import compare, on_shared_cases
 from rankwise_tools.results.masks import Pair, score_pairs
 from rankwise_tools.running.studies import SCORES, Study
 from rankwise_tools.terminal import as_text
+
+# The options that shape the weights. They are all that tells where two folds have no checkpoints of one format.
+RECIPE_OPTIONS = (
+    *("preset", "epochs", "steps_per_epoch", "global_batch_size", "batch_scale", "patch_size", "learning_rate"),
+    *("lr_interval", "warmup_share", "finetune_lr_factor", "seed", "patience", "ema_decay", "oversample_rare"),
+    *("mirror_axes", "feature_size"),
+)
 
 
 def collect(root: Path, studies: list[Study]) -> None:
@@ -56,7 +65,7 @@ def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
 def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     folder = root / study.name
     refuse_foreign_table(folder / "cases.csv")
-    _warn_of_other_recipes([root / study.job_name(fold) for fold in folds])
+    _refuse_other_recipes([root / study.job_name(fold) for fold in folds])
     by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
     counts = Counter(name for fold in folds for name in study.held_out[fold])
     if repeated := [name for name, count in counts.items() if count > 1]:
@@ -68,9 +77,10 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     labels = Plan.load(root / study.job_name(folds[0]) / "models" / "plan.json").labels
     assert labels is not None
     pairs = _pairs(root, study, folds, rows)
-    if study.lesions or not {*table.VOLUME_COLUMNS} <= {*table.scores_in(rows)}:  # as an earlier release scored them
+    if study.lesions or any(table.lacks(row, score) for row in rows for score in ("hd95", "volume_ml")):
         fresh = {(row["case"], row["class"]): row for row in score_pairs(pairs, labels, lesions=study.lesions)}
-        rows = [fresh[row["case"], row["class"]] | {column: row[column] for column in table.COLUMNS} for row in rows]
+        kept = [{column: row[column] for column in table.COLUMNS if row[column] is not None} for row in rows]
+        rows = [fresh[row["case"], row["class"]] | row for row in kept]
     write_table(folder / "cases.csv", rows)
     patients.write(folder, [own for fold in folds for own in patients.read(root / study.job_name(fold) / SCORES)])
     means = {f"fold_{fold}": scores.summarise(own)["mean_dice"] for fold, own in by_fold.items()}
@@ -87,18 +97,38 @@ def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     return summary
 
 
-def _warn_of_other_recipes(runs: list[Path]) -> None:
-    """Folds of several commands are pooled, and only a fold that had begun would have refused other options."""
-    first: dict[int, tuple[Path, dict[str, Any]]] = {}  # by format, since their settings are not alike
-    for run in runs:
-        for path in checkpoints.newest_first(run / "checkpoints")[:1]:
-            saved = checkpoints.parse(path.read_bytes())
-            by_fold = ("fold", "split", "steps_per_epoch", "lr_scheduler")  # the last two may follow the case count
-            recipe = {key: value for key, value in saved["settings"].items() if key not in by_fold}
-            recipe["epochs"] = migrations.epochs_of(saved)
-            other, theirs = first.setdefault(saved["format_version"], (run, recipe))
-            if change := next(settings.differences(theirs, recipe), None):
-                print(f"Warning: the folds are not of one recipe. From {other.name} to {run.name}, {change}.")
+def _recipe_of(folder: Path) -> dict[str, Any]:
+    """Its `options`, and the `format` and `settings` of its last checkpoint."""
+    run = Run(folder)
+    options = {name: run.options[name] for name in RECIPE_OPTIONS if name in run.options}
+    recipe: dict[str, Any] = {"options": options | {"batch_scale": run.batch_scale}, "format": None}
+    for path in checkpoints.newest_first(folder / "checkpoints")[:1]:
+        saved = checkpoints.parse(path.read_bytes())
+        recipe |= {"format": saved["format_version"], "settings": saved["settings"]}
+    return recipe
+
+
+def _change(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    names = [name for name in first["options"] if name in second["options"]]
+    sides = [{name: recipe["options"][name] for name in names} for recipe in (first, second)]
+    if first["format"] and first["format"] == second["format"]:
+        are_equally_long = first["settings"]["steps_per_epoch"] == second["settings"]["steps_per_epoch"]
+        for side, own in zip(sides, (first["settings"], second["settings"]), strict=True):
+            side |= {key: value for key, value in own.items() if key not in ("fold", "split", "steps_per_epoch")}
+            if not are_equally_long:  # `auto` follows the number of cases, and the schedule's numbers follow that
+                side["lr_scheduler"] = settings.class_name(own.get("lr_scheduler"))
+    return next(settings.differences(sides[0], sides[1]), None)
+
+
+def _refuse_other_recipes(runs: list[Path]) -> None:
+    """Folds may come from several commands, and only a fold that had begun would have refused other options."""
+    for (one, first), (other, second) in combinations([(run, _recipe_of(run)) for run in runs], 2):
+        if change := _change(first, second):
+            raise UserError(
+                f"The folds are not of one recipe, so their scores are not pooled. From {one.name} to {other.name}, "
+                f"{change}. Train them alike, or move the odd ones out of {one.parent}. Each fold's own scores are in "
+                f"its {SCORES}/cases.csv."
+            )
 
 
 def _rows_of(root: Path, study: Study, fold: int) -> list[Row]:

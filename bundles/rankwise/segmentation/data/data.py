@@ -184,6 +184,17 @@ class Data:
         drawn = self.checked.drawn if labels and self.labelled else {}
         return {name: names for name, own in drawn.items() if labels and (names := own.undrawn(labels))}
 
+    def unscored(self, labels: Labels | None) -> dict[str, list[str]]:
+        """The `undrawn`, and a model's classes that the data does not name or, if it names none, that no label has."""
+        if not (labels and self.labelled):
+            return {}
+        records, description = self.checked.records, self.listing.description
+        values = {value for record in records.values() for value in record.label_values or ()}
+        if description.get("labels") and not labels.coding:
+            values.update(Labels.of_dataset(description, ()).values)
+        lacking = labels.lacking(values)
+        return {name: lacking for name in records if lacking and name not in self.checked.drawn} | self.undrawn(labels)
+
     def name_of(self, item: Mapping[str, Any]) -> str | None:
         """Which case a dataset's item is. A host application's items need have no name."""
         if item.get("name") in self.checked.records:

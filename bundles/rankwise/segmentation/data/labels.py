@@ -131,6 +131,10 @@ class Labels:
     def class_indices(self) -> list[list[int]]:
         return [[self.values.index(value) for value in members] for members in self.classes.values()]
 
+    def lacking(self, drawn: Collection[int]) -> list[str]:
+        """The classes that have none of the values `drawn`. BraTS's regions are drawn wherever they exist."""
+        return [name for name, members in self.classes.items() if not self.coding and {*members}.isdisjoint(drawn)]
+
     def drawn_outputs(self, undrawn: Collection[str]) -> list[bool]:
         """For each of the network's outputs, whether it is that of none of the classes `undrawn`."""
         if self.paint:

@@ -19,6 +19,7 @@ VOLUME_COLUMNS = ("precision", "recall", "volume_ml", "reference_volume_ml")
 COUNT_COLUMNS = ("lesions_found", "lesions_missed", "lesions_false")
 LESION_COLUMNS = (*COUNT_COLUMNS, "lesion_f1", "lesion_dice", "lesion_hd95")
 SCORES = (*COLUMNS[2:], *VOLUME_COLUMNS, *LESION_COLUMNS)
+MAY_BE_UNDEFINED = ("precision", "recall")  # shares of a volume that may be 0
 # Each score's title, and the form of its numbers.
 SHOWN = {
     "dice": ("Dice", ".4f"),
@@ -46,10 +47,16 @@ def scores_in(rows: Sequence[Row]) -> list[str]:
     return [score for score in SCORES if all(score in row for row in rows)]
 
 
+def lacks(row: Row, score: str) -> bool:
+    """Whether a class that was scored has an empty cell, as where a table leaves out the HD95 of a miss."""
+    return row.get(score) is None and row.get("dice") is not None and score not in MAY_BE_UNDEFINED
+
+
 def quality_scores(rows: Sequence[Row]) -> list[str]:
-    """Those that say how good a mask is, and not how large, and that were measured."""
+    """Those that say how good a mask is, and not how large, and that were measured wherever Dice was."""
     judged = (score for score in scores_in(rows) if score not in COUNT_COLUMNS and not score.endswith("_ml"))
-    return [score for score in judged if score == "dice" or any(row[score] is not None for row in rows)]
+    whole = (score for score in judged if not any(lacks(row, score) for row in rows))
+    return [score for score in whole if score == "dice" or any(row[score] is not None for row in rows)]
 
 
 def _cell(value: Any) -> str:

@@ -101,7 +101,7 @@ class CaseEvaluator(Evaluator):
 
     def _load(self) -> Iterator[tuple[CaseList, int]]:
         data = self.planner.data
-        undrawn = data.undrawn(self.plan.labels)
+        undrawn = data.unscored(self.plan.labels)
         with eval_mode(self.network, *self.other_networks):
             for case in self.loader:
                 if undrawn and (names := undrawn.get(data.name_of(case["source"]) or "")):
