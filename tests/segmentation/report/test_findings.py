@@ -81,6 +81,21 @@ def test_swapped_sides(names, axes, remedy):
     assert "in 1 of 2 cases, most in case1 (100%" in finding.text and remedy in finding.remedy
 
 
+@pytest.mark.parametrize(
+    ("names", "other", "are_sides"),
+    [
+        (("Parotid_Lt", "Parotid_Rt"), ((12, 20, 20), 4), True),
+        (("kidney_left", "lung_right"), RIGHT, False),
+        (("LeftParotid", "Brainstem"), RIGHT, False),
+        (("RV", "MYO"), ((11, 10, 10), 6), False),  # alike and side by side, but not about the middle
+        (("spleen", "liver"), ((30, 10, 10), 7), False),
+    ],
+)
+def test_only_a_pair_has_sides(names, other, are_sides):
+    truth, swapped = cubes((1, *LEFT), (2, *other)), cubes((2, *LEFT), (1, *other))
+    assert ("swapped_sides" in found([(swapped, truth)], labels_of(*names))) == are_sides
+
+
 def test_classes_above_each_other_are_no_sides():
     truth, swapped = (cubes((a, (4, 4, 4), 6), (b, (4, 4, 30), 6)) for a, b in ((1, 2), (2, 1)))
     assert "swapped_sides" not in found([(swapped, truth)], labels_of("upper", "lower"))

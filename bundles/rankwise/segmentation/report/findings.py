@@ -13,7 +13,6 @@ import numpy as np
 
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.plan.planner import sided
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.report.mistakes import FAR_MM, Case
 from rankwise.segmentation.report.run import Run
@@ -29,6 +28,7 @@ NOTABLE_DICE = 0.01
 FOUND_SHARE = 0.05
 # Sides count as swapped in a case if this share of a pair's voxels is taken for the other.
 SWAPPED_SHARE = 0.1
+SIDES = ("left", "lt", "l", "right", "rt", "r")
 # Of all that the loss has fallen, the share in its last quarter that shows a run to be unfinished.
 LATE_FALL_SHARE = 0.03
 LEAST_STEPS = 40
@@ -67,16 +67,27 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:MOST_NAMES]) + more
 
 
+def _side_of(name: str) -> tuple[str, list[str]]:
+    """The first letters of the words in a name that say a side, and its other words."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().split()
+    return "".join(word[0] for word in words if word in SIDES), [word for word in words if word not in SIDES]
+
+
+def _are_mirrored(first: Case, second: Case) -> bool:
+    """Alike in volume and extent, and about as far to the left of the image's middle as to the right."""
+    (here, size), (there, other_size) = first["box"], second["box"]
+    ratios = np.divide([first["true"], *size], [second["true"], *other_size])
+    gap = math.dist(here, np.multiply(there, [-1, 1, 1]))
+    return bool(np.all((ratios > 2 / 3) & (ratios < 3 / 2)) and 3 * gap < abs(here[0] - there[0]))
+
+
 def _are_sides(pair: Sequence[str], cases: Sequence[Case]) -> bool:
-    """By their names, or since in most cases they are about as large and lie side by side."""
-    if len(sided(pair)) == 2 and len({re.sub(r"left|right|[lr]|[\W_]", "", name.lower()) for name in pair}) == 1:
-        return True
-    votes = []
-    for case in cases:
-        first, second = (case["classes"].get(name, {}) for name in pair)
-        if first.get("true") and second.get("true"):
-            across, *along = np.abs(np.subtract(first["centre"], second["centre"]))
-            votes.append(across > 3 * math.hypot(*along) and 0.5 < first["true"] / second["true"] < 2)
+    """Names that say a side must differ in nothing else. Other classes must be mirror images in most cases."""
+    (side, rest), (other_side, other_rest) = map(_side_of, pair)
+    if side or other_side:
+        return {side, other_side} == {"l", "r"} and rest == other_rest
+    both = ([case["classes"].get(name, {}) for name in pair] for case in cases)
+    votes = [_are_mirrored(first, second) for first, second in both if first.get("true") and second.get("true")]
     return 2 * sum(votes) > len(votes)
 
 

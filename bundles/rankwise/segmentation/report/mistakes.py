@@ -29,10 +29,12 @@ def examine(
     """From two arrays of label indices. The result has the case's `name`, and:
 
     `classes`: for each that is drawn, its `dice`; the voxels that are `true`, `predicted` and `both`; the predicted
-    `far_parts` and their `far_voxels`; how many true voxels are `taken_for` other classes; and the label's `centre`.
+    `far_parts` and their `far_voxels`; how many true voxels are `taken_for` other classes; and the label's `box`,
+    as its centre from the image's middle and its size.
     `largest`: for a class or the foreground, each Dice that changes if only its largest component is kept.
     """
     sides = nonzero_box([prediction, truth])
+    shift = np.array(sides)[:, 0] - (np.array(truth.shape) - 1) / 2
     prediction, truth = (array[tuple(slice(*side) for side in sides)] for array in (prediction, truth))
     counts, spacing = _counted(prediction, truth), np.linalg.norm(affine[:3, :3], axis=0)
     every = dict(zip(labels.classes, labels.class_indices, strict=True))
@@ -60,7 +62,6 @@ def examine(
         is_far = np.r_[False, _are_far(parts.boxes(), true, spacing)]
         far = parts.numbers[is_far[parts.numbers] & (parts.of(truth) != IGNORED)] if is_far.any() else np.zeros(0)
         taken = {other: int(row[own].sum()) for other, own in every.items() if {*own}.isdisjoint(members)}
-        middle = len(true) and (true[..., 0].min(axis=0) + true[..., 1].max(axis=0)) / 2
         classes[kind] = {
             "dice": dice(counts, [kind])[kind],
             "true": int(row.sum()),
@@ -69,11 +70,17 @@ def examine(
             "far_parts": len(np.unique(far)),
             "far_voxels": len(far),
             "taken_for": {other: voxels for other, voxels in taken.items() if voxels > LEAST_TAKEN * row.sum()},
-            "centre": (affine[:3, :3] @ middle).tolist() if len(true) else None,  # RAS mm, from any one origin
+            "box": _around(true + shift[:, None], affine) if len(true) else None,
         }
     if len(every) > 1 and FOREGROUND not in every:
         largest[FOREGROUND] = changes(Components(prediction != 0, [True]), range(1, len(labels.values)))
     return {"name": name, "classes": classes, "largest": largest}
+
+
+def _around(boxes: np.ndarray, affine: np.ndarray) -> list[list[float]]:
+    """The centre and the size of the box around these, in RAS mm."""
+    first, last = boxes[..., 0].min(axis=0), boxes[..., 1].max(axis=0)
+    return [(affine[:3, :3] @ (first + last) / 2).tolist(), (np.abs(affine[:3, :3]) @ (last - first + 1)).tolist()]
 
 
 def _counted(prediction: np.ndarray, truth: np.ndarray) -> np.ndarray:
