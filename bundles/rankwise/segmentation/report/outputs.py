@@ -73,7 +73,9 @@ class Outputs:
         else:
             path.parent.mkdir(exist_ok=True)
             array = case[kind] if kind == PROBABILITIES else np.asarray(predictor.mask_of(case).dataobj)
-            write_prediction(path, array, np.array(geometry["affine"]), origin, geometry.get("header"))
+            coding = predictor.output_coding
+            labels = predictor.labels if coding == "auto" else Labels.of_brats(coding)
+            write_prediction(path, array, np.array(geometry["affine"]), origin, geometry.get("header"), labels)
 
     def _encode(self, case: Mapping[str, Any], kind: str, labels: Labels, model: str) -> bytes:
         from rankwise.segmentation.formats.segmentation import Segment, Segmentation
