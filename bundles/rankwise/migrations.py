@@ -175,10 +175,6 @@ def checkpoint(saved: Config, models_dir: Path) -> Config:
     return {**saved, "settings": settings, "engine": engine}
 
 
-def epochs_of(saved: Config) -> int:
-    return int(saved["engine"]["max_epochs"] if saved["format_version"] > 2 else saved["epochs"])
-
-
 def _in_unit_of(other: Any, grid: Any) -> Any:
     if not (other and grid):
         return grid
