@@ -75,7 +75,7 @@ def on_meta(words):
 
 def counts(data, folder, bundle="dynunet_ddp", overlay=None, **flags):
     overlay = {**(TINY_NETWORK if bundle == "dynunet_ddp" else {"feature_size": 12}), **(overlay or {})}
-    counter = {"_target_": "test_hot_loop.Count", "validator": "@validate#evaluator"}
+    counter = {"_target_": f"{__name__}.Count", "validator": "@validate#evaluator"}
     overlay["+train#handlers"] = [counter, *overlay.get("+train#handlers", ())]
     flags = {"epochs": 1, "steps_per_epoch": 4, "global_batch_size": 2, "num_workers": 0, "precision": "fp32", **flags}
     words = ["run", f"--config_file={harness.configs('train', bundle, overlay=overlay)!r}"]

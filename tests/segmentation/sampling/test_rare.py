@@ -101,7 +101,7 @@ def test_rare_classes_are_drawn_alike_on_any_ranks_and_an_earlier_run_goes_on_wi
     old = tmp_path / "old"
     train(with_stone, old, oversample_rare=False, overlay=mishap("SIGTERM", 1, tmp_path), **flags).wait()
     saved = torch.load(path := max(old.glob("checkpoints/*.pt")), weights_only=True)
-    del saved["samples_rare"], saved["settings"]["oversample_rare"]
+    del saved["settings"]["oversample_rare"]  # as a checkpoint of format 1 is, once it is upgraded
     torch.save(saved, path)
     (tmp_path / "struck").unlink()
     for _ in range(2):

@@ -114,6 +114,7 @@ class Trainer(SupervisedTrainer):
                 self.logger.setLevel(logging.WARNING)
             loader.start(job)
             self.gradient.start()
+            self._connect()  # a fault here must not wait for any cache to be filled
             state.epoch_length = loader.last_step_of(1)
             self.fire_event(Events.STARTED)
             job.step, state.epoch_length = state.iteration, loader.last_step_of(1)
@@ -165,10 +166,12 @@ class Trainer(SupervisedTrainer):
             if name in self._saved.get("handlers", ()):
                 holder.load_state_dict(self._saved["handlers"][name])
 
+    def _connect(self) -> Any:
+        return world.first_ranks(self.loader.training_ranks) if self.loader.training_ranks > 1 else None
+
     def _set_up(self) -> None:
         job, loader, state = self.job, self.loader, self.state
-        # Before the cache is filled, so that a fault here does not wait for that.
-        group = world.first_ranks(loader.training_ranks) if loader.training_ranks > 1 else None
+        group = self._connect()  # again, since a checkpoint may have changed the batch
         loader.prepare()
         job.divide_cores(trains=bool(loader.slots))
         self.network.train()

@@ -48,10 +48,6 @@ def snapshot(value: Any, place: str = "", copies: dict[Any, torch.Tensor] | None
     return value
 
 
-def snapshot_weights(network: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return refuse_unless_finite(snapshot(network.state_dict()))
-
-
 def refuse_unless_finite(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, tensor in weights.items():
         if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.isfinite().all():
@@ -59,18 +55,14 @@ def refuse_unless_finite(weights: dict[str, torch.Tensor]) -> dict[str, torch.Te
     return weights
 
 
-def save_tensors(value: Any, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(path) as file:
-        file.write(serialise(value))
-
-
 def newest_first(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"step_{'[0-9]' * 9}.pt"), reverse=True)  # not a copy that a user has renamed
 
 
 def save(folder: Path, state: dict[str, Any]) -> None:
-    save_tensors({"format_version": FORMAT_VERSION, **state}, folder / f"step_{state['step']:09d}.pt")
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic(folder / f"step_{state['step']:09d}.pt") as file:
+        file.write(serialise({"format_version": FORMAT_VERSION, **state}))
     for old in newest_first(folder)[KEPT:]:
         old.unlink()
 

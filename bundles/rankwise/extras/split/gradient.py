@@ -49,6 +49,7 @@ class SplitGradient(PatchGradient):
         super().start()
         shape = (self.plan.in_channels, *self.plan.patch_size)
         check(self.network, shape, self.objective, self.trainer.inferer, self.options)
+        world.own_team(self.loader.training_ranks, self.team.size)  # so that a fault shows before the caching
 
     def choose_precision(self, precision: str) -> str:
         precision = super().choose_precision(precision)  # with no group: a trial that fails on one rank must hang none

@@ -10,7 +10,7 @@ from ignite.engine import Events
 from torch import nn
 
 from rankwise import owned
-from rankwise.core.handlers.checkpoints import snapshot_weights
+from rankwise.core.handlers.checkpoints import refuse_unless_finite, snapshot
 from rankwise.core.ranks import world
 from rankwise.core.ranks.clock import clock
 from rankwise.errors import UserError
@@ -61,7 +61,7 @@ class ModelSaver:
 
     def _save(self, is_best: bool) -> None:
         with clock.measure("saving"), self.average.applied() if self.average else nullcontext():
-            weights = serialise(snapshot_weights(self.network))
+            weights = serialise(refuse_unless_finite(snapshot(self.network.state_dict())))
             self.folder.mkdir(parents=True, exist_ok=True)
             for name in ("model.pt", "model_final.pt") if is_best else ("model_final.pt",):
                 owned.write(self.folder / name, weights)
