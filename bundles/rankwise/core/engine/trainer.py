@@ -194,10 +194,10 @@ class Trainer(SupervisedTrainer):
         with closing(self.loader.steps(state.iteration, last_step_of(self))) as batches:
             while (state.epoch_is_open or state.epoch < state.max_epochs) and not self._ends():
                 self._open_epoch()
-                is_watched = any(world.gather(bool(self._event_handlers[Events.ITERATION_COMPLETED])))
-                trails = not any(world.gather(is_watched or self.job.device.type in EAGER_DEVICES))
+                own = [bool(self._event_handlers[Events.ITERATION_COMPLETED]), self.job.device.type in EAGER_DEVICES]
+                is_watched, is_eager = map(any, zip(*world.gather(own), strict=True))
                 while state.iteration < last_step_of(self, state.epoch):
-                    self._run_step(batches, trails)
+                    self._run_step(batches, trails=not (is_watched or is_eager))
                     if self._ends() if is_watched else self.should_terminate:
                         return self._catch_up()
                 self._catch_up()

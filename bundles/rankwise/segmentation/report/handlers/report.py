@@ -22,6 +22,7 @@ from rankwise.segmentation.report import findings, patients, slices
 from rankwise.segmentation.report.report import write_report
 from rankwise.segmentation.report.run import BEST_FILE, VALIDATION_FILE, Run
 from rankwise.segmentation.report.scores import by_case
+from rankwise.segmentation.training.validator import best_epoch
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class Reporter:
                     content = {"rows": rows, "patients": known, "findings": found, "slices": shown}
                     text = json.dumps({"epoch": trainer.state.epoch, **content})
                     owned.write(self.output_dir / VALIDATION_FILE, text.encode(), durable=False, private=True)
-                    if trainer.state.epoch == max(trainer.state.scores, key=trainer.state.scores.get):
+                    if trainer.state.epoch == best_epoch(trainer.state.scores):
                         best = json.dumps({"epoch": trainer.state.epoch, "rows": rows})
                         owned.write(self.output_dir / BEST_FILE, best.encode(), durable=False)
         self.slices.clear()
