@@ -1,12 +1,13 @@
 """What the overlay of `rankwise adopt` needs from the config parser."""
 
 import json
+import os
 import re
 from typing import Any
 
 from rankwise.bundle import callers
 from rankwise.core.handlers.checkpointer import Recipe
-from rankwise.core.ranks import process
+from rankwise.core.ranks import process, world
 from rankwise.core.ranks.seeds import set_seeds
 
 ARGUMENTS = ["network", "optimizer", "loss_function", "train_data_loader", "inferer", "prepare_batch", "amp"]
@@ -23,6 +24,10 @@ def open_adopted(seed: int | None = None) -> None:
         set_seeds(seed)
     if callers.is_command():
         process.own()
+    config: Any = callers.current()
+    for id in list(config.ref_resolver.items) if world.current().size > 1 else ():
+        if id.endswith("::save_dir") and (folder := config.get_parsed_content(id)):
+            os.makedirs(os.path.expanduser(folder), exist_ok=True)  # or ranks race for it in `CheckpointSaver`
 
 
 class AdoptedRecipe(Recipe):

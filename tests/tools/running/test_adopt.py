@@ -153,7 +153,9 @@ def test_launch_says_what_several_ranks_need(tmp_path):
 
 
 def test_three_ranks_give_the_run_of_one_and_write_it_once(bundle, reference, tmp_path):
-    job = adopting.start(bundle, tmp_path, ranks=3, cache_dir=tmp_path / "cache").succeed()
+    # Fails unless the folder is there before a handler is built: the ranks would race to make it.
+    is_made_ahead = {"+imports": ["$import os"], "validate#handlers#0#_requires_": "$os.listdir(@ckpt_dir)"}
+    job = adopting.start(bundle, tmp_path, is_made_ahead, ranks=3, cache_dir=tmp_path / "cache").succeed()
     assert losses(tmp_path) == pytest.approx(losses(reference), abs=1e-5) and len(losses(tmp_path)) == 9
     validations = records(tmp_path, "validation")
     assert [(record["step"], record["cases"]) for record in validations] == [(0, 3), (3, 3), (6, 3), (9, 3)]
