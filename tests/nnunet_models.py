@@ -99,7 +99,7 @@ def compare(python, data, folder, name, cases=4):
             calls.append({"model": model, "images": images, "output": output, "folds": folds, "mirror": mirror})
     call(python, folder, [("predict", arguments) for arguments in calls])
     for one in calls:
-        import_model(str(one["model"]), str(run := one["output"] / "run"), folds=str(one["folds"]))
+        import_model(str(one["model"]), str(run := one["output"] / "run"), folds=str(one["folds"]), storage_order="any")
         predictor = Predictor.load(run, "cpu", "fp32", tta=one["mirror"])
         for theirs in sorted(one["output"].glob("*.nii.gz")):
             ours = predictor.predict(images / theirs.name.replace(".nii", "_0000.nii"))

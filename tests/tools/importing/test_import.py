@@ -2,8 +2,8 @@
 
 import json
 import os
+import pickle
 import shutil
-import warnings
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -20,14 +20,14 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan import finetuning
 from rankwise.segmentation.transforms.restore import keep_largest_component
 from rankwise_tools.data import phantoms
-from rankwise_tools.importing.command import import_model
+from rankwise_tools.importing.command import PLAIN_TRAINER, import_model
 from rankwise_tools.importing.plans import read_plan
 from rankwise_tools.sharing.pack import pack
 from record_nnunet_models import FILE, MASKS, PLAIN, RESIDUAL, SLICES
 
 LEAST_AGREEMENT = 0.995
 KEEP_LARGEST = "remove_all_but_largest_component_from_segmentation"
-pytestmark = pytest.mark.filterwarnings("ignore:.*(storage order, and that is not known|Look at its mask)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Look at its mask")
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +43,8 @@ def model(recorded, tmp_path):
     return shutil.copytree(recorded / "results" / PLAIN, tmp_path / PLAIN)
 
 
-def imported(model, run, **flags):
-    import_model(str(model), str(run), **flags)
+def imported(model, run, storage_order="LPS", **flags):
+    import_model(str(model), str(run), storage_order=storage_order, **flags)
     return run
 
 
@@ -218,24 +218,88 @@ def test_only_an_earlier_import_makes_way(model, tmp_path):
         imported(model, run)
 
 
-def test_storage_order_is_stated_or_found_or_said_to_be_unknown(model, recorded, tmp_path, capsys):
-    channels, theirs = channels_of(recorded, PLAIN, "case5"), recorded / "masks/plain/case5.nii.gz"
-    turn = [[2, -1], [0, 1], [1, -1]]
-    turned = [nib.load(path).as_reoriented(turn) for path in channels]
-    run = imported(model, tmp_path / "unknown", folds="0")
-    assert "--storage_order" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="storage order, and that is not known"):
-        Predictor.load(run)
-    runs = [imported(model, tmp_path / str(n), folds="0", storage_order=s) for n, s in enumerate(["lps", str(theirs)])]
+TURN = [[2, -1], [0, 1], [1, -1]]
+
+
+def order_of(model, run, storage_order=None):
+    return Plan.beside(imported(model, run, storage_order, folds="0") / "models/model.pt").orientation
+
+
+def test_a_scan_gets_one_mask_however_it_is_stored(model, recorded, tmp_path):
+    channels, theirs = [*map(nib.load, channels_of(recorded, PLAIN, "case5"))], recorded / "masks/plain/case5.nii.gz"
     shutil.copytree(theirs.parent, model / "fold_0/validation")
-    runs.append(imported(model, tmp_path / "found", folds="0"))
-    assert {Plan.beside(run / "models/model.pt").orientation for run in runs} == {"LPS"}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*storage order")
-        Predictor.load(imported(model, tmp_path / "any", folds="0", storage_order="any")).predict(channels)
-        (predictor := Predictor.load(runs[0], "cpu", "fp32")).predict(channels)
-    with pytest.warns(UserWarning, match="storage order is PIR, and the model's training files were LPS"):
-        assert_agrees(predictor.predict(turned), nib.load(theirs).as_reoriented(turn))
+    predictor = Predictor.load(imported(model, tmp_path / "run", None, folds="0"), "cpu", "fp32")
+    turned = predictor.predict([image.as_reoriented(TURN) for image in channels])
+    np.testing.assert_array_equal(array(turned), array(predictor.predict(channels).as_reoriented(TURN)))
+    assert_agrees(turned, nib.load(theirs).as_reoriented(TURN))
+    for index, image in enumerate(channels):
+        unoriented = nib.Nifti1Image(array(image), None)
+        unoriented.header.set_zooms(image.header.get_zooms())
+        nib.save(unoriented, tmp_path / f"bare_{index}.nii")
+    with pytest.warns(UserWarning, match="states no storage order"):
+        assert_agrees(predictor.predict(sorted(tmp_path.glob("bare_*"))), theirs)
+
+
+def test_the_storage_order_is_stated_or_shown_by_most_scans_or_asked_for(model, recorded, tmp_path):
+    with pytest.raises(UserError, match="Pass --storage_order with a training image"):
+        order_of(model, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    masks = shutil.copytree(recorded / "masks/plain", model / "fold_0/validation")
+    nib.save(nib.load(masks / "case6.nii.gz").as_reoriented(TURN), masks / "case5.nii.gz")
+    stated = {"ras": "RAS", "any": "any", str(masks / "case5.nii.gz"): "PIR", str(masks): "LPS", None: "LPS"}
+    assert {given: order_of(model, tmp_path / "run", given) for given in stated} == stated
+    for name in ("case6", "case7"):
+        oblique = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.7))
+        phantoms.save(masks / f"{name}.nii.gz", np.ones((4, 4, 4), np.uint8), oblique)
+    with pytest.raises(UserError, match="too oblique"):
+        order_of(model, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("tree", "inner"), [("nnUNet_raw", "imagesTr"), ("nnUNet_preprocessed", "gt_segmentations")])
+@pytest.mark.parametrize("is_beside", [True, False])
+def test_the_models_own_dataset_shows_the_storage_order(tree, inner, is_beside, recorded, tmp_path, monkeypatch):
+    model = shutil.copytree(recorded / "results" / PLAIN, tmp_path / "nnUNet_results" / PLAIN)
+    dataset = tmp_path / (tree if is_beside else "elsewhere") / model.parent.name
+    monkeypatch.setenv(tree, "" if is_beside else str(dataset.parent))
+    shutil.copytree(recorded / "masks/plain", dataset / inner)
+    shutil.copy(model / "dataset.json", dataset)
+    assert order_of(model, tmp_path / "run") == "LPS"
+    edit(dataset / "dataset.json", lambda content: content.update(numTraining=3))
+    with pytest.raises(UserError, match="--storage_order"):
+        order_of(model, tmp_path / "run")
+
+
+def as_pickle(groups, function=f"nnunetv2.postprocessing.remove_connected_components\n{KEEP_LARGEST}"):
+    """What nnU-Net writes, without its function at hand."""
+    content = pickle.dumps(([len] * len(groups), [{"labels_or_regions": group} for group in groups]), protocol=3)
+    return content.replace(b"builtins\nlen", function.encode())
+
+
+@pytest.mark.parametrize("place", ["", "crossval_results_folds_0_1", "fold_0/validation"])
+def test_postprocessing_is_read_from_a_pickle(place, model, tmp_path):
+    (model / place).mkdir(exist_ok=True)
+    (model / place / "postprocessing.pkl").write_bytes(as_pickle([list(np.unique([1, 2])), np.int64(2), (1,)]))
+    plan = Plan.beside(imported(model, tmp_path / "run", folds="0") / "models/model.pt")
+    assert plan.largest_component == ["foreground", "lesion", "organ"]
+
+
+def test_other_postprocessing_is_refused_and_not_run(model, tmp_path):
+    makes_folder = f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode()
+    for content in (makes_folder, as_pickle([1], "mine\nfill_holes"), as_pickle([7]), as_pickle([1])[:-9]):
+        (model / "postprocessing.pkl").write_bytes(content)
+        with pytest.raises(UserError, match="--postprocessing false"):
+            imported(model, tmp_path / "run")
+    assert not (tmp_path / "ran").exists() and not (tmp_path / "run").exists()
+
+
+def test_only_a_trainer_that_may_predict_otherwise_is_doubted(model, tmp_path, capsys):
+    own = "DA5Segord0 _DASegOrd0_NoMirroring _onlyMirror01_1500ep VanillaAdam3en4 AdanCosAnneal DiceCELoss_noSmooth"
+    own += " Topk10LossLS01 DiceTopK10Loss _probabilisticOversampling_033 Benchmark_5epochs_noDataLoading _warmup"
+    assert all(PLAIN_TRAINER.fullmatch(f"nnUNetTrainer{end}") for end in own.split())
+    for name, is_doubted in {"nnUNetTrainerCELoss_5epochs": False, "nnUNetTrainerMish": True}.items():
+        edit_checkpoint(model, lambda saved, name=name: saved.update(trainer_name=name))
+        imported(model, tmp_path / name, folds="1")
+        assert (name in capsys.readouterr().err) == is_doubted
 
 
 def save_postprocessing(model, *groups):
@@ -253,7 +317,7 @@ def test_the_ensemble_predicts_on_two_ranks_with_its_saved_postprocessing(model,
     for path, one in zip(twins, channels_of(recorded, PLAIN, "case6"), strict=True):
         phantoms.save(path, np.concatenate([array(one), array(one)[:12]]), nib.load(one).affine)
     job = harness.start("inference", images, tmp_path / "masks", ranks=2, checkpoint=weights, precision="fp32")
-    assert "storage order" in job.succeed().output
+    job.succeed()
     for theirs in (recorded / "masks/two_folds").iterdir():
         assert_agrees(job.folder / theirs.name, theirs)
     without = imported(model, tmp_path / "without", postprocessing="false")
@@ -282,12 +346,18 @@ def test_a_packed_import_predicts_the_same_and_tells_its_licence(licence, model,
     ("spacing", "expected"), [([1.2, 0.8, 4.0], [1.0, 5.0, 1.1]), ([0.3, 0.2, 4.0], [0.3, 4.0, 0.2])]
 )
 def test_fine_tuning_keeps_the_axes_and_a_spacing_that_is_near(spacing, expected, model, tmp_path):
-    source = Plan.beside(imported(model, tmp_path / "run", folds="0") / "models/model.pt")
+    source = Plan.beside(imported(model, tmp_path / "run", "any", folds="0") / "models/model.pt")
     labels, rules = Labels.of_dataset({}, [0, 1]), [{"scheme": "zscore"}]
     plan = Plan("dynunet_ddp", ["MR"], labels, "RAS", spacing, "cubic", rules, [32, 48, 8], 2, {}, mirror_axes=[1, 2])
     plan = finetuning.follow(plan, source, "LIA")
     assert (plan.orientation, plan.spacing, plan.mirror_axes, plan.normalization) == ("LIA", expected, [1, 2], rules)
     assert plan.patch_size == (source.patch_size if expected == source.spacing else [32, 8, 48])
+
+
+def test_fine_tuning_keeps_each_channels_normalisation(model, tmp_path):
+    source = Plan.beside(imported(model, tmp_path / "run", folds="0") / "models/model.pt")
+    plan = finetuning.follow(replace(source, channels=["t2w", "ct"], normalization=[]), source, "LPS")
+    assert [rule["scheme"] for rule in plan.normalization] == ["masked_zscore", "ct"]
 
 
 @pytest.mark.slow
@@ -326,7 +396,7 @@ def test_fine_tuning_on_ten_cases_beats_training_from_scratch(python, real_data,
     raw = nnunet_models.copy_cases(real_data / "ACDC", tmp_path / "raw/Dataset104_Chest", slice(80))
     arguments = {"raw": raw, "results": tmp_path / "results", "configurations": {"3d_fullres": nnunet_models.CHEST}}
     nnunet_models.call(python, tmp_path, [("train", {**arguments, "steps": 500})])
-    weights = imported(tmp_path / "results", tmp_path / "import") / "models/model.pt"
+    weights = imported(tmp_path / "results", tmp_path / "import", "any") / "models/model.pt"
     data = nnunet_models.copy_cases(real_data / "ACDC", tmp_path / "new", slice(-30, None))
     names = sorted(path.name.removesuffix(".nii.gz") for path in data.glob("labelsTr/*"))
     (data / "splits_final.json").write_text(json.dumps([{"train": names[:10], "val": names[10:]}]))

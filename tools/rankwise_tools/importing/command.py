@@ -17,17 +17,22 @@ from rankwise.errors import UserError
 from rankwise.files import serialise
 from rankwise.reading import read_json
 from rankwise.segmentation.networks.weights import unpickle
-from rankwise.segmentation.plan import storage
-from rankwise.segmentation.plan.plan import Plan, is_orientation
+from rankwise.segmentation.plan.plan import Plan
 from rankwise.wording import counted
 from rankwise_tools.arguments import switch
-from rankwise_tools.importing import folders, networks, plans
+from rankwise_tools.importing import folders, networks, orders, plans
+from rankwise_tools.importing import postprocessing as saved_postprocessing
 from rankwise_tools.sharing.trained import SOURCE_LICENCE
 
-# nnU-Net's own trainers that change only how the planned network is trained.
-PLAIN_TRAINER = re.compile(
-    r"nnUNetTrainer(_?(\d+epochs?|NoMirroring|onlyMirror01|NoDA|DA5|DAOrd0|DASegOrd0|NoDeepSupervision|CosAnneal))*"
+# The names of nnU-Net's own trainers that build the planned network, which is all that a trainer does for a prediction.
+# Its other ones, with BatchNorm or Primus, leave weights that do not fit the plan.
+TRAINING_CHANGES = (
+    *(r"\d+ep(ochs?)?", r"BS\d+", "Benchmark", "noDataLoading", r"probabilisticOversampling(_\d+)?"),
+    *("NoMirroring", "onlyMirror01", "NoDA", "noDummy2DDA", r"DA5?((Seg)?[Oo]rd0)?"),
+    *(r"(Vanilla)?Ada[mn](\den\d)?", "CosAnneal", "warmup"),
+    *(r"(Dice)?(CE|Top[Kk]10)?Loss(LS01)?", "noSmooth", "NoDeepSupervision"),
 )
+PLAIN_TRAINER = re.compile(rf"nnUNet_?Trainer(_?({'|'.join(TRAINING_CHANGES)}))*")
 Files = dict[str, bytes | memoryview]
 
 
@@ -49,7 +54,8 @@ def import_model(
         folds: which to take, such as 0,1 or all (nnU-Net's fold_all); left out, every numbered one.
         checkpoint: final, best or latest.
         storage_order: how the training files were stored, such as LPS, or one of them or their folder. Images are
-            turned to it. With any, they are taken as they come.
+            turned to it. With any, they are taken as they come. Left out, the model's validation masks or its dataset
+            must show it.
         postprocessing: false leaves out the post-processing that was saved with the model.
     """
     flags = {"output_dir": output_dir, "configuration": configuration, "folds": folds, "storage_order": storage_order}
@@ -64,16 +70,16 @@ def import_model(
     if not all(re.fullmatch(r"\d+|all", fold) for fold in wanted or ()) or (wanted and "all" in wanted and wanted[1:]):
         raise UserError(f"--folds cannot be {folds!r}. Give numbers such as 0,1, or all for nnU-Net's fold_all.")
     target, source = (Path(os.path.abspath(os.path.expanduser(path))) for path in (output_dir, model))
-    earlier, order = _earlier_imports(target), _stated_order(storage_order)
+    earlier = _earlier_imports(target)
     with ExitStack() as cleanup:
         root = _opened(source, cleanup)
         folder = folders.find_model(root, configuration, model)
         checkpoints = folders.find_checkpoints(folder, wanted, checkpoint)
         plan, weights = _read(folder, checkpoints, configuration)
-        plan, notes = _settle_order(plan, folder, order)
         if switch("postprocessing", postprocessing):
             saved = folders.find_postprocessing(folder, list(checkpoints))
             plan = replace(plan, largest_component=_largest_component(plan, saved))
+        plan, notes = _settle_order(plan, folder, storage_order)
         licence = folders.licence_text(folder, root)
     schema.validate(plan.to_json(), "plan", f"What follows from the plans.json of {model}")
     places = {fold: f"fold_{fold}/models" if len(weights) > 1 else "models" for fold in weights}
@@ -106,16 +112,6 @@ def _earlier_imports(target: Path) -> list[Path]:
         if not (isinstance(plan, dict) and plan.get("imported")) or (run / "run.json").exists():
             raise UserError(f"{path} exists and is no imported model. Choose another --output_dir.")
     return found
-
-
-def _stated_order(given: str | None) -> str | None:
-    if given is None or given.lower() == "any":
-        return given and "any"
-    if is_orientation(given.upper()):
-        return given.upper()
-    if not (path := Path(given).expanduser()).exists():
-        raise UserError(f"--storage_order cannot be {given!r}. Give axes such as LPS, a training image, or any.")
-    return folders.order_of_images(path)
 
 
 def _read(folder: Path, checkpoints: Mapping[str, Path], wanted: str | None) -> tuple[Plan, Files]:
@@ -159,25 +155,20 @@ def _settle_order(plan: Plan, folder: Path, stated: str | None) -> tuple[Plan, l
     if not plan.is_as_stored:
         notes = ["Its reader turns images to RAS, so their storage order does not matter."]
         return plan, [*notes, "--storage_order therefore has no effect."] if stated else notes
-    plan = replace(plan, orientation=stated or folders.order_of_validation(folder))
-    if plan.orientation == "any":
-        return plan, ["Images are taken in whatever order they are stored, as nnU-Net takes them."]
-    if plan.is_as_stored:
-        return plan, []
-    origin = "" if stated else ", as its validation masks are (--storage_order states another)"
-    return plan, [f"Images are turned to the storage order {plan.orientation}{origin}."]
+    order, witness = (orders.stated(stated), None) if stated else orders.found(folder)
+    origin = f", as {witness} are (--storage_order states another)" if witness else ""
+    note = f"Images are turned to the storage order {order}{origin}."
+    if order == "any":
+        note = "Images are taken in whatever order they are stored, as nnU-Net takes them."
+    return replace(plan, orientation=order), [note]
 
 
-def _largest_component(plan: Plan, path: Path | None) -> list[str] | None:
+def _largest_component(plan: Plan, paths: list[Path]) -> list[str] | None:
     assert plan.labels is not None
-    if path and path.suffix == ".pkl":
-        _warn(
-            f"{path.name} is a pickle and is not read, and there is no {path.stem}.json. The model has no "
-            "post-processing unless you pass --largest_component when you predict."
-        )
-    elif path:
-        return plans.read_postprocessing(path, plan.labels) or None
-    return None
+    chosen = [saved_postprocessing.read(path, plan.labels) for path in paths]
+    if any(own != chosen[0] for own in chosen):
+        raise UserError(f"The folds differ in their post-processing: {chosen}. {saved_postprocessing.REMEDY}")
+    return (chosen[0] or None) if chosen else None
 
 
 def _files(plan: Plan, weights: Files, places: Mapping[str, str], licence: str) -> Files:
@@ -231,10 +222,5 @@ def _report(plan: Plan, target: Path, weights: list[Path], notes: list[str], has
     places = "--dataset_dir IMAGES --output_dir MASKS"
     print(f"  rankwise launch {plan.bundle} --task inference --checkpoint {quoted} {places}")
     if not PLAIN_TRAINER.fullmatch(trainer := plan.imported["trainer"]):
-        _warn(f"the weights fit the plan, but {trainer} may change more than they show. Compare a mask with nnU-Net's.")
-    if doubt := storage.doubt_about_model(plan):
-        _warn(doubt)
-
-
-def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+        doubt = f"the weights fit the plan, but {trainer} is not nnU-Net's own, and may change more than they show."
+        print(f"Warning: {doubt} Compare a mask with nnU-Net's.", file=sys.stderr)

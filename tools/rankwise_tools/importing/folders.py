@@ -4,17 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from rankwise.errors import UserError
 from rankwise.reading import read_text
-from rankwise.segmentation.data.images import ITK_READERS, read_volume
 from rankwise_tools.sharing.data_terms import LICENCE_FILE
 
 DEEPEST = 4  # folders around a model's, in a zip or a tree of results
-MOST_IMAGES = 20  # that are opened to learn a storage order
-# A steeper scan is near two orientations, and its name for them says little about how it was stored.
-LEAST_COSINE = 0.9
 CROSS_VALIDATION = "crossval_results_folds_"
 
 
@@ -42,7 +36,7 @@ def find_model(root: Path, configuration: str | None, shown: str) -> Path:
     raise UserError(f"{shown} {fault}. Pass --configuration with one of: {choices}.")
 
 
-def _cross_validations(model: Path) -> dict[Path, list[str]]:
+def cross_validations(model: Path) -> dict[Path, list[str]]:
     folders = sorted(path for path in model.glob(f"{CROSS_VALIDATION}*") if path.is_dir())
     return {folder: re.findall(r"\d+", folder.name) for folder in folders}
 
@@ -52,7 +46,7 @@ def find_checkpoints(model: Path, folds: Sequence[str] | None, kind: str) -> dic
     names = [path.name.removeprefix("fold_") for path in model.glob("fold_*") if path.is_dir()]
     numbers = sorted(int(name) for name in names if re.fullmatch(r"\d{1,3}", name))
     if not folds and numbers:
-        scored = [int(fold) for listed in _cross_validations(model).values() for fold in listed]
+        scored = [int(fold) for listed in cross_validations(model).values() for fold in listed]
         expected = {*numbers, *scored, *(range(numbers[-1]) if len(numbers) > 1 else ())}
         folds = [str(number) for number in sorted(expected)]
     elif not folds and "all" not in names:
@@ -71,12 +65,17 @@ def find_checkpoints(model: Path, folds: Sequence[str] | None, kind: str) -> dic
     return files
 
 
-def find_postprocessing(model: Path, folds: Sequence[str]) -> Path | None:
-    """The file that was chosen on these folds, or else on the most. It may be only a pickle."""
-    scored = _cross_validations(model)
-    folders = sorted(scored, key=lambda folder: (scored[folder] != list(folds), -len(scored[folder])))
-    files = (folder / f"postprocessing.{ending}" for ending in ("json", "pkl") for folder in (model, *folders))
-    return next((file for file in files if file.is_file()), None)
+def find_postprocessing(model: Path, folds: Sequence[str]) -> list[Path]:
+    """The model's file, else the one that was chosen on these folds or on the most, else each fold's own."""
+
+    def inside(*places: Path) -> list[Path]:
+        files = (folder / f"postprocessing.{ending}" for folder in places for ending in ("json", "pkl"))
+        return [file for file in files if file.is_file()][:1]
+
+    scored = cross_validations(model)
+    ranked = sorted(scored, key=lambda folder: (scored[folder] != list(folds), -len(scored[folder])))
+    own = (inside(model / f"fold_{fold}", model / f"fold_{fold}/validation") for fold in folds)
+    return inside(model, *ranked) or [file for files in own for file in files]
 
 
 def licence_text(model: Path, root: Path) -> str:
@@ -85,31 +84,3 @@ def licence_text(model: Path, root: Path) -> str:
     folders += [model.parent] if re.match(r"Dataset\d+", model.parent.name) else []
     files = [path for folder in folders for path in sorted(folder.iterdir()) if LICENCE_FILE.fullmatch(path.name)]
     return "\n\n".join(dict.fromkeys(read_text(path).strip() for path in files if path.is_file())).strip()
-
-
-def _volumes(folders: Sequence[Path]) -> list[Path]:
-    endings = (".nii", ".nii.gz", *ITK_READERS)
-    files = [path for folder in folders for path in sorted(folder.glob("[!.]*")) if path.name.lower().endswith(endings)]
-    return files[:: -(-len(files) // MOST_IMAGES) or 1]
-
-
-def order_of_images(path: Path) -> str:
-    """The storage order of a training image or of a folder of them. `any` if they differ."""
-    files = _volumes([path / "imagesTr", path]) if path.is_dir() else [path]
-    if not files:
-        raise UserError(f"--storage_order {path} holds no images. Give a training image, or their folder.")
-    orders = {read_volume(file).axcodes for file in files}
-    return orders.pop() if len(orders) == 1 else "any"
-
-
-def order_of_validation(model: Path) -> str:
-    """What the masks of nnU-Net's own validation show, which are stored as their images were."""
-    orders = set()
-    for file in _volumes([*sorted(model.glob("fold_*/validation")), *_cross_validations(model)]):
-        try:
-            volume = read_volume(file)
-        except UserError:  # the model is whole without it, and the order is then reported as unknown
-            return "unknown"
-        is_upright = (np.abs(volume.affine[:3, :3]).max(axis=0) / volume.spacing).min() >= LEAST_COSINE
-        orders.add(volume.axcodes if is_upright else "unknown")
-    return orders.pop() if len(orders) == 1 else "unknown"

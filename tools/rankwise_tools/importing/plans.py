@@ -1,4 +1,4 @@
-"""nnU-Net's `plans.json`, `dataset.json` and `postprocessing.json` as a plan of ours. Names are only looked up."""
+"""nnU-Net's `plans.json` and `dataset.json` as a plan of ours. Names are only looked up."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,6 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.plan.topology import ANISOTROPY
-from rankwise.segmentation.transforms.restore import FOREGROUND
 from rankwise_tools.importing import networks
 
 BUNDLE = "dynunet_ddp"
@@ -39,7 +38,6 @@ RESAMPLERS: dict[str, dict[str, list[Any]]] = {
     NO_RESAMPLING: {},
 }
 WITHOUT_EFFECT = ("num_threads", "device", "memefficient_seg_resampling")
-KEEP_LARGEST = "remove_all_but_largest_component_from_segmentation"
 DATASET_KEYS = ("name", "licence", "license", "citation", "reference", "references")
 
 
@@ -176,24 +174,3 @@ def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.
         )
         networks.skeleton(plan.network).check_patch_size(plan.patch_size)
     return plan, axes
-
-
-def _values(entry: Any) -> set[int]:
-    return {value for inner in entry for value in _values(inner)} if isinstance(entry, list) else {int(entry)}
-
-
-def read_postprocessing(path: Path, labels: Labels) -> list[str]:
-    """The classes of which only the largest component is kept, in turn."""
-    groups = {FOREGROUND: labels.values[1:], **labels.classes}
-    names = []
-    with reading(path) as saved:
-        for function, arguments in zip(saved["postprocessing_fns"], saved["postprocessing_kwargs"], strict=True):
-            values = _values(arguments.get("labels_or_regions", []))
-            name = next((name for name, members in groups.items() if values == {*members}), None)
-            if function != KEEP_LARGEST or name is None or arguments.get("background_label", 0) != 0:
-                raise UserError(
-                    f"The post-processing {function} with {arguments} is unknown. To import the model without it, pass "
-                    "--postprocessing false."
-                )
-            names.append(name)
-    return names

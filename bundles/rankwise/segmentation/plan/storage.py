@@ -8,31 +8,33 @@ import numpy as np
 from rankwise.segmentation.data.images import Volume
 from rankwise.segmentation.plan.plan import Plan
 
+REMEDY = "Write its axes, such as LPS, into `orientation` in the model's plan.json, or import the model again."
+
+
+def ignores_orientation(plan: Plan) -> bool:
+    return bool(plan.imported and not plan.imported.get("reader_turns"))
+
 
 def doubt_about_model(plan: Plan) -> str | None:
     if plan.orientation != "unknown":
         return None
     return (
         "This model expects voxels in its training files' storage order, and that is not known. Images are taken as "
-        "they are stored, as nnU-Net takes them, so one in another order gets a wrong mask. To state "
-        "the order, import the model with --storage_order, giving axes such as LPS or a training image."
+        f"they are stored, as nnU-Net takes them, so one in another order gets a wrong mask. {REMEDY}"
     )
 
 
 def doubt_about_case(plan: Plan, geometry: Mapping[str, Any]) -> str | None:
     """As the rest of a sentence."""
-    if not plan.imported or plan.imported.get("reader_turns") or plan.is_as_stored:
+    if not ignores_orientation(plan) or plan.orientation == "any":
         return None
-    header, order = geometry.get("header"), Volume(np.empty(0), np.array(geometry["affine"])).axcodes
-    theirs = f"the model's training files were {plan.orientation}"
-    if header and not (header["qform_code"] or header["sform_code"]):
-        return (
-            f"its header states no storage order, so it is taken as {order}, and {theirs}. Give it an orientation, or "
-            "import the model with --storage_order any to turn nothing."
-        )
-    if order != plan.orientation:
-        return (
-            f"its storage order is {order}, and {theirs}. It was turned to match, which nnU-Net would not do; "
-            "importing with --storage_order any turns nothing."
-        )
+    volume = Volume(np.empty(0), np.array(geometry["affine"]), geometry.get("header"))
+    if plan.orientation == "unknown":
+        return f"its mask is wrong unless the training files had its storage order, {volume.axcodes}. {REMEDY}"
+    if is_unoriented(volume):
+        return f"its header states no storage order, so it is taken to have the training files', {plan.orientation}."
     return None
+
+
+def is_unoriented(volume: Volume) -> bool:
+    return bool(volume.header and not (volume.header["qform_code"] or volume.header["sform_code"]))
