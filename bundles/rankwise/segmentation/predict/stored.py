@@ -18,7 +18,11 @@ from rankwise.segmentation.plan.plan import Plan
 from rankwise.text import quoted, unquoted
 
 Settings = dict[str, Any]
-OPTIONS = ("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta")
+OPTIONS = (
+    *("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta"),
+    *("precision", "cpu_kernels", "modality"),
+)
+MIRRORING = "$@active_plan.mirror_axes if @options.tta else []"
 PARTS = ("preprocessing", "inferer", "postprocessing")
 
 
@@ -30,6 +34,12 @@ def checked(name: str, value: Any) -> Any:
 
 
 def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
+    theirs, ours = ([plan.channels, plan.labels and plan.labels.output_names] for plan in (other, first))
+    if theirs != ours:
+        raise UserError(
+            f"{path} has the channels and outputs {theirs}, but the first checkpoint has {ours}, so the two cannot be "
+            "averaged. Use the folds of one dataset."
+        )
     if other.preprocessing != first.preprocessing:
         raise UserError(
             f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
@@ -105,9 +115,27 @@ def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
     raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
 
 
+def _config(file: Path) -> dict[str, Any]:
+    """With keys such as `inferer#overlap` in their places, and every option at the top."""
+    config = {name: spec.get("default") for name, spec in schema.load("options")["properties"].items()}
+    for id, value in migrations.with_todays_names(read_json(file)).items():
+        holder: Any = {"": config}
+        place: Any = ""
+        try:
+            for part in re.split("#|::", id.removeprefix("+")):
+                holder = holder[place]
+                place = int(part) if isinstance(holder, list) else part
+            if id.startswith("+"):
+                value = holder[place] + value if isinstance(value, list) else holder[place] | value
+            holder[place] = value
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"{file} sets {id}, which has no place in it. Correct that key.") from None
+    given = config["options"] if isinstance(config.get("options"), dict) else {}
+    return config | {name: value for name, value in given.items() if value != f"@{name}"}
+
+
 def _packed(root: Path) -> tuple[list[Path], Settings]:
-    file, specs = root / "configs" / "inference.json", schema.load("options")["properties"]
-    config = {name: spec.get("default") for name, spec in specs.items()} | migrations.with_todays_names(read_json(file))
+    config = _config(file := root / "configs" / "inference.json")
     listed = config["checkpoint"] or "$@bundle_root + '/models/model.pt'"
     inside = [
         re.fullmatch(r"\$@bundle_root \+ '/([^']+)'", str(text))
@@ -115,8 +143,14 @@ def _packed(root: Path) -> tuple[list[Path], Settings]:
     ]
     if config["plan"] or not all(inside):
         raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
-    if isinstance(names := config["largest_component"], str):
-        config["largest_component"] = quoted(unquoted(names).split(","))
+    for name in ("largest_component", "modality"):
+        if isinstance(config[name], str):
+            config[name] = quoted(unquoted(config[name]).split(","))
+    evaluator = config.get("evaluator")
+    if isinstance(evaluator, dict) and (axes := evaluator.get("mirror_axes", [])) != MIRRORING:
+        config |= {"tta": bool(axes), "mirror_axes": axes or config["mirror_axes"]}
+    if config["amp"] is False:
+        config["precision"] = "fp32"
     if isinstance(config["mirror_axes"], str) and config["mirror_axes"].lower() in ("none", "null"):
         config["mirror_axes"] = []
     if type(config["patch_size"]) is int:
