@@ -103,6 +103,21 @@ def test_published_weights_run_with_the_published_preprocessing(brains, publishe
     assert "nonzero_zscore" in job.output and records(tmp_path, "validation")[0]["cases"] == 1
 
 
+def test_a_bare_state_dict_is_asked_for_its_order(brains, brats_run, tmp_path):
+    model = brats_run.folder / "models/model.pt"
+    state = torch.load(model, weights_only=True)
+    state |= {key: state[key][[2, 0, 1]] for key in state if key.startswith("out.")}
+    state |= {key: tensor.flip(1) for key, tensor in state.items() if tensor.ndim == 5 and tensor.shape[1] == 4}
+    torch.save(state, tmp_path / "bare.pt")
+    plan = json.loads(model.with_name("plan.json").read_text())
+    flags = {"bundle": "swin_unetr_brats", "checkpoint": tmp_path / "bare.pt", "precision": "fp32"}
+    assert "--weights_channels" in start("evaluate", brains, tmp_path / "asked", **flags).wait().error
+    flags |= {"weights_channels": "T2,T1,T1ce,FLAIR", "weights_classes": "ET,TC,WT", "legacy_merging": False}
+    job = start("evaluate", brains, tmp_path / "told", patch_size=plan["patch_size"], **flags).succeed()
+    ours, theirs = (records(folder, "validation")[0]["dice"] for folder in (job.folder, brats_run.folder))
+    assert ours == pytest.approx(theirs, abs=1e-3) and len({*ours.values()}) == 3
+
+
 def test_fine_tuning_published_weights_keeps_their_patch_merging(dataset, published, tmp_path):
     job = run("btcv", dataset, tmp_path, pretrained=published, steps_per_epoch=1, fold="all").succeed()
     assert "adapted" in job.output

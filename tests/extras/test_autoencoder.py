@@ -200,6 +200,7 @@ def test_swin_unetr_is_pretrained_alike_on_two_ranks_and_fine_tuned_from_a_bare_
         assert harness.losses(shared.folder) == pytest.approx(harness.losses(job.folder), abs=1e-4)
     model = shutil.copy(job.folder / "models/model.pt", tmp_path / "encoder.pt")
     flags["finetune_lr_factor"] = "auto"  # as in the full recipe
+    flags |= {"weights_channels": "FLAIR,T1ce,T1,T2"} if is_brats else {}
     second = harness.start("train", data, tmp_path / "second", pretrained=model, **flags).succeed().folder
     theirs, ours = torch.load(model, weights_only=True), first_weights(second)
     assert all(torch.equal(ours[key], theirs[key]) != key.startswith(("decoder", "out.")) for key in ours)

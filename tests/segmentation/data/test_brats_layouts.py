@@ -129,16 +129,17 @@ def test_the_paediatric_task_of_2024_has_its_own_regions(tmp_path):
     assert labels.to_values(labels.decide(logits).numpy()).tolist() == [0, 4, 2, 1]
 
 
-@pytest.mark.parametrize(("task", "extra"), [("GLI", 4), ("MET", 4), ("MET", 0), ("MEN", 0), ("SSA", 0), ("PED", 0)])
-def test_the_other_editions_have_the_regions_of_2023(task, extra, tmp_path, caplog):
+@pytest.mark.parametrize(("task", "extra"), [("GLI", 4), ("MET", 4), ("MET", 0), ("MEN", 0), ("SSA", 0)])
+def test_the_other_editions_have_the_regions_of_2023(task, extra, tmp_path):
     assert_is_the_phantom(read(edition(tmp_path, f"BraTS-{task}", extra=extra)))
-    assert ("brats2024ped" in caplog.text) == (task == "PED")
 
 
-def test_paediatric_cases_without_oedema_keep_their_models_coding(tmp_path):
+def test_paediatric_cases_without_label_4_are_asked_for_their_coding(tmp_path):
     options = read_options(dataset_dir=edition(tmp_path, "BraTS-PED"), cache_mode="off")
-    data = Data(options, "brats", expected=lambda: Expected(labels=Labels.of_brats("brats2024ped")))
-    assert data.checked.labels.coding == "brats2024ped"
+    for model in (None, Labels.of_brats("brats2024ped")):
+        with pytest.raises(UserError, match="Set label_coding to brats2023 or brats2024ped"):
+            Data(options, "brats", expected=lambda model=model: Expected(labels=model)).part("train")
+    assert_is_the_phantom(read(tmp_path, label_coding="brats2023"))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import replace
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 
 import forms
 import harness
@@ -19,6 +20,8 @@ from rankwise.segmentation.data.data import Data as PlainData
 from rankwise.segmentation.data.data import Expected
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing
+from rankwise.segmentation.networks.weights import Weights
+from rankwise.segmentation.plan import naming
 from rankwise.segmentation.report.table import read_table
 from rankwise_tools.data import phantoms
 from rankwise_tools.results.score import score
@@ -95,6 +98,10 @@ def test_classes_that_cannot_be_matched(theirs):
         (["T2", "ADC"], ["ADC", "DWI"], UserError),
         (["T2", "ADC"], ["MRI", "MRI"], UserError),
         (["CT"], ["MRI"], UserError),
+        (["T1"], ["T2"], UserError),
+        (["MR"], ["PET"], UserError),
+        (["MR"], ["ADC"], None),
+        (["PT"], ["SUV"], None),
     ],
 )
 def test_channels(model, names, order):
@@ -105,6 +112,23 @@ def test_channels(model, names, order):
     else:
         brats.match_channels(listing, model)
         assert listing.cases[0].channels == order
+
+
+@pytest.mark.parametrize("arrange", [brats.match_channels, brats.order_modalities])
+@pytest.mark.parametrize("files", [["a.nii"], [f"a_000{number}.nii" for number in range(4)]])
+def test_brats_channels_without_names_are_asked_for(arrange, files):
+    arrange(listing := Listing("", [Case("a", files)]), brats.MODALITIES)
+    assert not listing.cases and listing.problems[0].is_error and "--modality" in listing.problems[0].message
+    arrange(listing := Listing("", [Case("a", files)], {"modality": ["t1", "t1gd", "t2", "flair"]}), brats.MODALITIES)
+    (case,) = listing.cases
+    assert (case.channels or [*map(files.index, case.image)]) == [3, 1, 0, 2]
+
+
+def test_files_are_matched_by_the_ends_of_their_names():
+    brats.match_channels(listing := Listing("", [Case("a", ["a_adc.nii", "a_t2w.nii"])]), ["T2", "ADC"])
+    assert listing.cases[0].channels == [1, 0]
+    brats.match_channels(listing := Listing("", [Case("a", ["a_t1.nii", "a_t2.nii"])]), ["T2", "FLAIR"])
+    assert not listing.cases and "Give one of each" in listing.problems[0].message
 
 
 def from_table(root, columns, model=None, **options):
@@ -175,10 +199,65 @@ def test_a_plan_follows_swapped_values_and_a_host_refuses_them(dataset, referenc
         host.confirm()
 
 
-def test_weights_without_a_plan_keep_the_published_classes(caplog):
-    assert Planner._for_bare_weights(MODEL, declared(liver=1, left_kidney=2)).values == [0, 2, 1]
-    assert Planner._for_bare_weights(MODEL, declared(a=1, b=2)) == declared(a=1, b=2)
-    assert "taken to be ['a', 'b']" in caplog.text
+def bare(bundle, inputs, outputs, layout="state dict", **options):
+    """The plan of Swin UNETR weights that have none."""
+    tensors = {"swinViT.patch_embed.proj.weight": torch.zeros(12, inputs), "out.conv.conv.weight": torch.zeros(outputs)}
+    published = {"channels": brats.MODALITIES if bundle == "brats" else ["CT"], "classes": bundle}
+    rules = SwinRules(read_options(**options), "", "", "RAS", None, {"scheme": "zscore"}, [32] * 3, published)
+    return rules.without_data(Weights(tensors, layout, False))
+
+
+def test_only_the_scripts_models_are_taken_for_the_published_ones():
+    assert bare("btcv", 1, 14, "research segmentation").labels.classes["liver"] == [6]
+    assert bare("brats", 4, 3, "research segmentation").labels == Labels.of_brats("brats2021")
+    assert not bare("btcv", 1, 14, legacy_merging=True).labels.are_named
+    with pytest.raises(UserError, match=r"_channels FLAIR,T1ce,T1,T2.*--weights_classes TC,WT,ET.*--legacy_merging"):
+        bare("brats", 4, 3)
+    with pytest.raises(UserError, match="--weights_channels"):
+        bare("btcv", 2, 3, "research segmentation")
+
+
+def test_bare_brats_weights_follow_what_is_stated():
+    stated = {"weights_channels": "t1c,t1,t2,flair", "weights_classes": "et,tc,wt", "legacy_merging": False}
+    plan = bare("brats", 4, 3, **stated)
+    assert plan.channels == ["T1ce", "T1", "T2", "FLAIR"]
+    scored = naming.for_bare_weights(plan.labels, Labels.of_brats("decathlon"), read_options(**stated))
+    logits = torch.tensor([[-1, -1, -1, 1], [-1, -1, 1, 1], [-1, 1, 1, 1.0]])
+    for labels, values in ((plan.labels, [0, 2, 1, 4]), (scored, [0, 1, 2, 3])):
+        assert labels.to_values(labels.decide(logits).numpy()).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("theirs", "stated", "values"),
+    [
+        (declared(a=1, b=2), None, "--weights_classes a,b"),
+        (Labels.of_dataset({}, [3, 7]), None, "--weights_classes label_3,label_7"),
+        (declared(a=1, b=2), "B,A", [0, 2, 1]),
+        (declared(a=1), "b,a", [0, 3, 1]),
+        (Labels.of_dataset({}, [3, 7]), "label_7,label_3", [0, 7, 3]),
+        (declared(a=1, c=2), "a,b", "cannot be matched.*--weights_classes"),
+    ],
+)
+def test_bare_weights_are_scored_by_the_stated_names_alone(theirs, stated, values):
+    own = bare("btcv", 1, 3, "research segmentation", weights_classes=stated).labels
+    if isinstance(values, str):
+        with pytest.raises(UserError, match=values):
+            naming.for_bare_weights(own, theirs, read_options(weights_classes=stated))
+    else:
+        assert naming.for_bare_weights(own, theirs, read_options(weights_classes=stated)).values == values
+
+
+def test_checkpoints_whose_order_differs_or_is_unknown_are_not_averaged(dataset, reference_run, tmp_path):
+    model, other = reference_run / "models/model.pt", shutil.copy(reference_run / "models/model.pt", tmp_path)
+
+    def error(**flags):
+        return harness.start("inference", dataset / "imagesTr", tmp_path / "masks", **flags).wait().error
+
+    assert "nothing says that it has the channels" in error(checkpoint=[str(model), other])
+    plan = Plan.beside(model)
+    replace(plan, labels=declared(lesion=1, organ=2)).save(tmp_path / "plan.json")
+    assert "cannot be averaged" in error(checkpoint=[str(model), other])
+    assert "in this order" in error(checkpoint=model, plan=tmp_path / "plan.json")
 
 
 @pytest.mark.parametrize("by_plan", [False, True])
@@ -209,8 +288,19 @@ def test_the_log_names_the_classes_that_stop_the_mirroring(tmp_path, caplog):
     assert "['RV', 'LV']" in caplog.text and "--mirror_axes 0,1,2" in caplog.text
 
 
-def test_a_ct_window_on_data_without_air_gets_a_warning(tmp_path, caplog):
-    forms.folders(tmp_path, {name: (image / 100 - 1, *rest) for name, (image, *rest) in forms.organs(5).items()})
-    options, window = read_options(dataset_dir=tmp_path, cache_mode="off"), {"scheme": "window", "low": 0, "high": 1}
-    SwinRules(options, "", "", "RAS", None, window, [32] * 3, {}).from_data(Data(options).checked)
-    assert "no values like air" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "scale", "shift", "scheme"),
+    [
+        ("CT", 1, -100, "window"),
+        ("CT", 1, 1000, "zscore"),
+        ("CT", 0.003, 0, "zscore"),
+        (None, 1, -100, "zscore"),
+        (None, 10, -2000, "window"),
+    ],
+)
+def test_a_ct_window_is_only_for_hounsfield_units(name, scale, shift, scheme, tmp_path):
+    cases = {case: (image.clip(10) * scale + shift, *rest) for case, (image, *rest) in forms.organs(5).items()}
+    forms.folders(tmp_path, {case: (image.astype(np.float32), *rest) for case, (image, *rest) in cases.items()})
+    options = read_options(dataset_dir=tmp_path, cache_mode="off", modality=name)
+    rules = SwinRules(options, "", "", "RAS", None, {"scheme": "window", "low": -175, "high": 250}, [32] * 3, {})
+    assert rules.from_data(Data(options).checked).normalization[0]["scheme"] == scheme

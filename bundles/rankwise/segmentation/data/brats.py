@@ -1,6 +1,5 @@
 """BraTS as it is downloaded: case folders, modality names and the label codings."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,11 +10,8 @@ from rankwise.filenames import stem
 from rankwise.segmentation.data.listing import Case, Listing, Problem, composed, image_files, two_files, visible
 from rankwise.wording import plain_name
 
-logger = logging.getLogger(__name__)
-
 LAYOUT = "BraTS case folders"
 MODALITIES = ["FLAIR", "T1ce", "T1", "T2"]  # the order of the published Swin UNETR weights
-DECATHLON_ORDER = ["FLAIR", "T1", "T1ce", "T2"]
 SPELLINGS = {
     **dict.fromkeys(("flair", "t2f", "t2flair"), "FLAIR"),
     **dict.fromkeys(("t1ce", "t1c", "t1gd"), "T1ce"),
@@ -28,6 +24,13 @@ PAEDIATRIC, CYST = "brats2024ped", 3  # only that coding has cysts, which belong
 CAVITY = 4  # in post-treatment data with the 2023 names; it belongs to no region
 PATIENT = re.compile(r"^(BraTS-[A-Za-z]+-\d+)-\d+$")
 TASK = re.compile(r"BraTS[-_](MEN[-_]RT|GLI|MEN|MET|PED|SSA)", re.I)
+# Kinds of scan that go by many names.
+KINDS = {"CT": r"ct.*", "PET": r"pt|.*(pet|suv).*", "ultrasound": r"t?r?us|ultraso.*", "MR": r"(cine|c)?mri?"}
+UNNAMED = (
+    "nothing names its channels, and BraTS comes in several orders. State theirs with --modality, such as --modality "
+    "FLAIR,T1,T1ce,T2 for Decathlon's, or in dataset.json, or end the name of each one's file in its modality. "
+    "A Predictor also takes a list in the order of its plan.channels."
+)
 RADIOTHERAPY = (
     "BraTS-MEN-RT has one modality and one label, the target, so no BraTS coding fits it. "
     "Put its files in images/ and labels/, and use dynunet_ddp."
@@ -94,12 +97,13 @@ def find_case_folders(root: Path, labelled: bool, depth: int = 3) -> Listing:
 def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
     """Put every case's channels in the `wanted` order, by file name or else by the dataset's channel names."""
     declared = [modality(name) for name in listing.channels or ()]
-    kept, assumed = [], False
+    kept = []
     for case in listing.cases:
         names = [modality_of_file(path) for path in case.image]
-        if not all(names):
-            assumed |= len(case.image) == 1 and not declared
-            names = declared or (list(DECATHLON_ORDER) if len(case.image) == 1 else [])
+        if not (any(names) or declared):
+            listing.problems.append(Problem(case.name, UNNAMED))
+            continue
+        names = names if all(names) or not declared else declared
         if sorted(map(str, names)) != sorted(wanted):
             missing = ", ".join(name for name in wanted if name not in names) or "single file for each modality"
             remedy = "End each file's name in its modality, or state their order with --modality."
@@ -111,15 +115,23 @@ def order_modalities(listing: Listing, wanted: Sequence[str]) -> None:
         else:
             case.channels = order
         kept.append(case)
-    if assumed:
-        message = f"nothing names the channels; taking Decathlon's order, {DECATHLON_ORDER}. Else set --modality."
-        listing.problems.append(Problem("dataset", message, is_error=False))
     listing.cases = kept
     listing.description = {**listing.description, "channel_names": list(wanted)}
 
 
+def comparable(name: str) -> str:
+    """A channel's name in one spelling."""
+    return modality(name) or plain_name(name)
+
+
 def _comparable(names: Sequence[str]) -> list[str]:
-    return [modality(name) or plain_name(name) for name in names]
+    return [*map(comparable, names)]
+
+
+def _may_be_same(first: str, second: str) -> bool:
+    """Of two comparable names: both are of one kind, or one is plain MR and the other may be a sequence of it."""
+    kinds = {next((kind for kind in KINDS if re.fullmatch(KINDS[kind], name)), None) for name in (first, second)}
+    return kinds == {"MR", None} or (len(kinds) == 1 and None not in kinds)
 
 
 def follow_columns(listing: Listing) -> None:
@@ -142,16 +154,28 @@ def match_channels(listing: Listing, wanted: Sequence[str]) -> None:
     if any(all(re.fullmatch(r"channel\d+", name) for name in names) for names in (have, want)):
         have = []  # one side names nothing
     if len(have) == len(want) and have != want and not (sorted(have) == sorted(want) and len({*want}) == len(want)):
-        message = f"The data's channels are {given}, but the model's are {list(wanted)}."
-        # One channel cannot be out of order, and MR goes by many names.
-        if len(want) > 1 or have[0].startswith("ct") != want[0].startswith("ct"):
-            raise UserError(f"{message} If they mean the same, use the model's names in dataset.json or --modality.")
-        logger.warning("%s They are taken to be the same.", message)
+        if len(want) == 1 and _may_be_same(have[0], want[0]):
+            return
+        raise UserError(
+            f"The data's channels are {given}, but the model's are {list(wanted)}. "
+            "If they mean the same, use the model's names in dataset.json or --modality."
+        )
+    if len({*want}) < max(len(want), 2):  # names can settle no order
         return
+    are_modalities, kept = all(map(modality, wanted)), []
     for case in listing.cases:
-        names = have or [str(modality_of_file(path)) for path in case.image]
-        if names != want and sorted(names) == sorted(want) and len({*want}) == len(want):
-            case.channels = [names.index(name) for name in want]
+        names = have or [comparable(_last_word(path)) for path in case.image]
+        if sorted(names) == sorted(want):
+            case.channels = [names.index(name) for name in want] if names != want else case.channels
+        elif are_modalities and len(names) == len(want) and all(map(modality, names)):
+            message = f"its files are named as {names}, but the model takes {list(wanted)}. Give one of each."
+            listing.problems.append(Problem(case.name, message))
+            continue
+        elif not have and sorted(want) == sorted(MODALITIES):
+            listing.problems.append(Problem(case.name, UNNAMED))
+            continue
+        kept.append(case)
+    listing.cases = kept
 
 
 def _named_values(listing: Listing, pattern: str) -> list[str]:
@@ -183,9 +207,12 @@ def recognise_coding(listing: Listing, values: Sequence[Collection[int]], traine
     if by_names == {PAEDIATRIC}:
         return PAEDIATRIC
     if PAEDIATRIC in by_names and tasks == {"PED"}:  # its editions differ in nothing but their labels
-        if fours or trained == PAEDIATRIC:
+        if fours:
             return PAEDIATRIC
-        logger.warning("No case has label 4, so this is taken for BraTS-PED 2023. Else set label_coding brats2024ped.")
+        raise UserError(
+            "No case has label 4, so this may be BraTS-PED of 2023 or of 2024, whose values mean other things. Set "
+            f"label_coding to brats2023 or brats2024ped.{f' The model was trained on {trained}.' if trained else ''}"
+        )
     by_values = {"brats2021"} if fours > threes else {"brats2023", "decathlon"} if threes > fours else set(CODINGS)
     possible = (by_names & by_values) - {PAEDIATRIC}
     if by_names - {PAEDIATRIC} == {"brats2023"} and threes:

@@ -1,7 +1,7 @@
 """A dataset's label values, the classes that are scored, and the way from network outputs back to values."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from rankwise.segmentation.data import brats
 from rankwise.wording import plain_name
 
 IGNORED = 255
+BACKGROUND = "background"
 
 
 def _first_largest(logits: torch.Tensor) -> torch.Tensor:
@@ -66,7 +67,7 @@ class Labels:
             if not (numbers and all(map(float.is_integer, numbers))):
                 raise UserError(f"The label {name!r} has the value {members!r}. Give it a whole number.")
             values = list(map(int, numbers))
-            if plain_name(str(name)) == "background" and values != [0]:
+            if plain_name(str(name)) == BACKGROUND and values != [0]:
                 raise UserError(f"The background has the value {members!r}. Recode the labels so that it is 0.")
             if values != [0]:
                 classes[f"{name}_{values[0]}" if name in classes else str(name)] = values
@@ -126,6 +127,21 @@ class Labels:
     @property
     def outputs(self) -> int:
         return len(self.classes) if self.paint else len(self.values)
+
+    @property
+    def output_names(self) -> list[str]:
+        if self.paint:
+            return list(self.classes)
+        names = {members[0]: name for name, members in self.classes.items()}
+        return [BACKGROUND, *(names.get(value, f"label_{value}") for value in self.values[1:])]
+
+    def in_order(self, names: Sequence[str]) -> "Labels":
+        """For a network whose outputs are these classes in that order."""
+        classes = {name: self.classes[name] for name in names}
+        if not self.paint:
+            return replace(self, classes=classes, values=[0, *(members[0] for members in classes.values())])
+        paint = [[names.index(self.output_names[output]), value] for output, value in self.paint]
+        return replace(self, classes=classes, paint=paint)
 
     @property
     def class_indices(self) -> list[list[int]]:

@@ -34,8 +34,7 @@ class Weights:
     | `masked autoencoder` | the tensor `is_masked_autoencoder` | no |
     | `state dict` | anything else, bare or under `state_dict` or `model` | no |
 
-    That is wrong for a bare Swin state dict from before MONAI 1.5, and for a research script run on a later MONAI.
-    A plan or the user knows better.
+    A state dict can be of either kind, so one that is to predict needs a plan or the user's word.
     """
 
     tensors: dict[str, Tensor]
@@ -47,6 +46,11 @@ class Weights:
     @property
     def is_autoencoder(self) -> bool:
         return self.layout == "masked autoencoder"
+
+    @property
+    def is_from_scripts(self) -> bool:
+        """Whether it is a whole model as the Swin UNETR scripts save one."""
+        return self.layout == "research segmentation"
 
 
 @dataclass(frozen=True)
@@ -168,29 +172,32 @@ def is_swin_v2(weights: Weights) -> bool:
     return any(key.startswith("swinViT.layers1c.") for key in weights.tensors)
 
 
-def load_weights(network: nn.Module, weights: Weights, *, exact: bool) -> LoadReport:
+def load_weights(
+    network: nn.Module, weights: Weights, *, exact: bool, rearranged: Mapping[str, Tensor] | None = None
+) -> LoadReport:
     """Copy `weights` into `network`, or raise a `UserError` and leave it untouched.
 
     With `exact`, for evaluation, the file must hold every tensor of the network in the same shape. Without, for
     fine-tuning, it may hold a part, and two differences are bridged. Filters for other input channels are shared out
     evenly, so that an image repeated in every channel gives the features that it gave before. Heads for another
-    number of classes keep their initial values, since nothing says which old class is which new one.
+    number of classes keep their initial values. `rearranged` are tensors that the caller has adapted already.
     """
     if exact and weights.is_autoencoder:
         raise UserError(f"{weights.source} is a masked autoencoder, and segments nothing. Fine-tune it as pretrained.")
     own, theirs = network.state_dict(), weights.tensors
     shared = [key for key in own if key in theirs]
     missing = [key for key in own if key not in theirs]
-    adapted = [key for key in shared if own[key].shape != theirs[key].shape]
+    rearranged = rearranged or {}
+    adapted = [key for key in shared if key in rearranged or own[key].shape != theirs[key].shape]
     if not shared:
         raise UserError(
             f"No tensor in {weights.source} belongs to this {type(network).__name__}: the file has "
             f"{next(iter(theirs), None)!r} where the network has {next(iter(own), None)!r}. "
             "Set network_def to the network that it was trained with, or choose other weights."
         )
-    inputs, classes = _ends(network, theirs)
-    state = {key: theirs[key] for key in shared if key not in adapted}
-    for key in adapted:
+    inputs, classes = ends(network, theirs)
+    state = {key: theirs[key] for key in shared if key not in adapted} | dict(rearranged)
+    for key in (key for key in adapted if key not in rearranged):
         old, new = theirs[key], own[key]
         changes = {axis: pair for axis, pair in enumerate(zip(old.shape, new.shape, strict=False)) if len({*pair}) > 1}
         if old.ndim == new.ndim > 2 and changes == {1: inputs}:
@@ -214,7 +221,7 @@ def load_weights(network: nn.Module, weights: Weights, *, exact: bool) -> LoadRe
     return LoadReport(tuple(loaded), tuple(adapted), tuple(left_out), tuple(missing))
 
 
-def _ends(network: nn.Module, theirs: Mapping[str, Tensor]) -> tuple[tuple[int, int], tuple[int, int]]:
+def ends(network: nn.Module, theirs: Mapping[str, Tensor]) -> tuple[tuple[int, int], tuple[int, int]]:
     """(file's, network's) input channels and classes, from the first and last layers that both have."""
     layers = [
         (theirs[key].shape, layer.weight.shape, 1 if getattr(layer, "transposed", False) else 0)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rankwise.segmentation.data import brats
 from rankwise.segmentation.data.images import axis_order
+from rankwise.segmentation.plan import naming
 from rankwise.segmentation.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -42,7 +44,8 @@ def follow(plan: Plan, source: Plan, storage_order: str) -> Plan:
             plan = replace(plan, patch_size=patch, thick_axis=axis)
     # A CT window is fitted to the classes, so it may clip away new ones.
     are_known = plan.labels and source.labels and plan.labels.classes.keys() <= source.labels.classes.keys()
-    if are_known and plan.channels == source.channels:
-        plan = replace(plan, normalization=source.normalization)
+    places = naming.positions(source.channels, plan.channels, brats.comparable)
+    if are_known and None not in places:
+        plan = replace(plan, normalization=[source.normalization[at or 0] for at in places])
     logger.info("Cases are turned to %s for the imported model, which keeps its %s.", orientation, kept)
     return plan

@@ -5,7 +5,9 @@ import logging
 
 from torch import nn
 
+from rankwise.errors import UserError
 from rankwise.segmentation.networks.weights import load_weights, read_weights
+from rankwise.segmentation.plan import naming
 from rankwise.segmentation.plan.build import build_network
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.plan.planner import checkpoints, trusts
@@ -22,10 +24,19 @@ class CheckpointLoader:
         evaluator.add_event_handler(EvaluationEvents.LOADING, self._load)
 
     def _load(self, evaluator: MaskEvaluator) -> None:
-        first, *others = checkpoints(evaluator.job.options)
-        evaluator.other_networks = [self._member(evaluator, path) for path in others]
-        for network, path in zip((evaluator.network, *evaluator.other_networks), (first, *others), strict=True):
-            logger.info("%s: %s", path, load_weights(network, read_weights(path), exact=True))
+        paths = checkpoints(evaluator.job.options)
+        plans, weights = [*map(naming.plan_of, paths)], [*map(read_weights, paths)]
+        kinds = {None if plan else one.layout for plan, one in zip(plans, weights, strict=True)}
+        if len(kinds) > 1 and not evaluator.job.options.plan:
+            raise UserError(
+                f"{paths[plans.index(None)]} has no plan.json beside it, so nothing says that it has the channels and "
+                "classes of the other checkpoints, in their order. Copy its plan, or give one for all with --plan."
+            )
+        if plans[0] and evaluator.job.options.plan:
+            naming.refuse_other_order(evaluator.plan, plans[0], paths[0])
+        evaluator.other_networks = [self._member(evaluator, path) for path in paths[1:]]
+        for network, one in zip((evaluator.network, *evaluator.other_networks), weights, strict=True):
+            logger.info("%s: %s", one.source, load_weights(network, one, exact=True))
 
     @staticmethod
     def _member(evaluator: MaskEvaluator, path: str) -> nn.Module:

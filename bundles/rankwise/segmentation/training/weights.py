@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,23 @@ from rankwise import owned
 from rankwise.core.handlers.checkpoints import refuse_unless_finite, snapshot
 from rankwise.core.ranks import world
 from rankwise.core.ranks.clock import clock
+from rankwise.described import values_of
 from rankwise.errors import UserError
 from rankwise.files import serialise
 from rankwise.segmentation.networks.weights import load_weights, read_weights
+from rankwise.segmentation.plan.build import describe_network
 from rankwise.segmentation.training.average import WeightAverage
+from rankwise.segmentation.training.transfer import Transfer
 from rankwise.segmentation.training.validator import best_epoch
 
 logger = logging.getLogger(__name__)
 
 
 class PretrainedLoader:
-    """Starts training from the weights at `path`, if any. They must not lie in the run's own `models_dir`."""
+    """Starts training from the weights at `path`, if any. They must not lie in the run's own `models_dir`.
+
+    On an engine that has a `plan`, channels and classes are matched by name.
+    """
 
     def __init__(self, network: nn.Module, path: str | None, models_dir: str | os.PathLike | None = None) -> None:
         self.network, self.path, self.models_dir = network, path, models_dir
@@ -36,7 +43,14 @@ class PretrainedLoader:
             return
         if self.models_dir and Path(path).resolve().parent == Path(self.models_dir).resolve():
             raise UserError(f"This run would overwrite its own pretrained weights, {path}. Choose another output_dir.")
-        logger.info("Pretrained weights: %s", load_weights(self.network, read_weights(path), exact=False))
+        weights, rearranged = read_weights(path), None
+        if plan := getattr(engine, "plan", None):
+            describe = partial(self._describe, engine.job)
+            rearranged = Transfer(self.network, weights, plan, engine.job.options, describe).rearranged()
+        logger.info("Pretrained weights: %s", load_weights(self.network, weights, exact=False, rearranged=rearranged))
+
+    def _describe(self, job: Any) -> dict[str, Any]:
+        return describe_network(self.network, config=values_of(job.describe("network_def")))
 
 
 class ModelSaver:
