@@ -65,7 +65,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: -
 wheels:
 	rm -rf wheels
 	$(DOWNLOAD) --no-deps 'monai>=1.6.2,<1.7' 'pytorch-ignite>=0.5.5'
-	$(DOWNLOAD) nibabel fire jsonschema 'chardet>=7.8' einops 'filelock>=4.1' isal psutil pyyaml tqdm \
+	$(DOWNLOAD) nibabel fire jsonschema einops 'filelock>=4.1' isal psutil pyyaml tqdm \
 		pytest pytest-timeout tomli exceptiongroup
 	rm wheels/numpy-*
 	du -sh wheels

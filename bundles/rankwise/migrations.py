@@ -97,6 +97,39 @@ def training_cases(output_dir: Path) -> set[str]:
     return {name for fold in folds for name in fold["train"]}
 
 
+def drawn_split(output_dir: Path, group_pattern: str | None) -> list[dict[str, list[str]]]:
+    """That of a run that has begun, or of its cross-validation. Earlier releases kept fewer cases together."""
+    others = sorted(output_dir.parent.glob("fold_*")) if re.fullmatch(r"fold_\d+", output_dir.name) else []
+    for run in filter(_has_begun, [output_dir, *others]):
+        options = read_json(run / "run.json").get("options", {})
+        if (
+            not options.get("split")
+            and options.get("group_pattern") == group_pattern
+            and (run / "split.json").is_file()
+        ):
+            return list(read_json(run / "split.json"))
+    return []
+
+
+def seen(path: Path, plan: Config) -> tuple[set[str], str | None]:
+    """`data.seen` for a plan without it, and the weights that its run began from, if they are still there.
+
+    The run's checkpoints have each case's digest. Without them, its split has the names.
+    """
+    run = next((own for own in (path.parent.parent, path.parent.parent / "eval") if (own / "run.json").is_file()), None)
+    if run is None or path.parent.name != "models":
+        return set(), None
+    pretrained = read_json(run / "run.json").get("options", {}).get("pretrained")
+    is_before = pretrained and Path(pretrained).is_file() and Path(pretrained).stat().st_mtime < path.stat().st_mtime
+    pretrained = pretrained if is_before and Path(pretrained).parent.resolve() != path.parent.resolve() else None
+    if whole := next(filter(_is_whole, sorted(run.glob("checkpoints/step_*.pt"))), None):
+        settings = torch.load(whole, map_location="cpu", weights_only=True, mmap=True)["settings"]
+        return {settings["data"][name][0] for name, side in settings["split"].items() if side == "train"}, pretrained
+    split, fold = read_json(run / "split.json") if (run / "split.json").is_file() else [], plan["data"].get("fold")
+    sides = [split[fold]["train"]] if split and isinstance(fold, int) else [s for one in split for s in one.values()]
+    return {f"case {name}" for side in sides for name in side}, pretrained
+
+
 def has_unnamed_channels(output_dir: Path, models_dir: Path) -> bool:
     """Whether a run has begun so. Earlier releases took no names from a table's columns."""
     path = models_dir / "plan.json"

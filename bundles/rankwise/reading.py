@@ -1,41 +1,23 @@
 """Reading text as people save it."""
 
 import json
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from rankwise.errors import UserError
 from rankwise.limits import MOST_JSON_DEPTH
 
-# Given more to choose from, chardet takes short Western files for Baltic or Cyrillic.
-ENCODINGS = (
-    "ascii",
-    "cp1252",
-    "gb18030",
-    *(f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")),
-)
-
-logger = logging.getLogger(__name__)
-
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, Windows-1252, or GBK."""
-    refusal = f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8 (in Excel, as CSV UTF-8)."
+    """Unicode in any of its forms, with or without a byte-order mark. No file says which code page it is in."""
     try:
         raw = path.read_bytes().rstrip(b"\x1a")
-        encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=ENCODINGS)["encoding"]
-        text = raw.decode(str(encoding))
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    except (UnicodeError, LookupError) as error:
-        raise UserError(refusal) from error
-    if not str(encoding).lower().startswith(("utf", "ascii")):  # nothing in a file says which code page it is in
-        line = next((line for line in text.splitlines() if not line.isascii()), "")
-        logger.warning("%s is read as %s, as in %r. If that is garbled, save it as UTF-8.", path, encoding, line[:200])
+    except UnicodeError as error:
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8 (in Excel, as CSV UTF-8).") from error
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 

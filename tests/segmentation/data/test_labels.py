@@ -62,7 +62,7 @@ def train_and_score(root, **flags):
     """Train, evaluate, and return the run's losses, its rows of scores and the saved predictions."""
     run = harness.train(root / "data", root / "run", **LEARN, **flags).succeed().folder
     flags = {"checkpoint": run / "models/model.pt", "save_predictions": "true"}
-    harness.start("evaluate", root / "data", root / "scores", **flags).succeed()
+    harness.start("evaluate", root / "data", root / "scores", score_seen=True, **flags).succeed()
     saved = {path.name[:-7]: np.asarray(nib.load(path).dataobj) for path in (root / "scores").glob("*.nii.gz")}
     return harness.losses(run), read_table(root / "scores/cases.csv"), saved
 

@@ -1,7 +1,6 @@
 """Finding cases and their folds. No image is opened, so the files are empty."""
 
 import json
-import shlex
 import unicodedata
 from pathlib import Path
 
@@ -113,7 +112,7 @@ def test_spellings_of_a_path(spelling, tmp_path):
     ("text", "encoding"),
     [
         ("image,label,fold,patient\né.nii,l/é.nii,1,007\n", "utf-8"),
-        ("image;label;fold;patient\r\né.nii;l/é.nii;1,0;007\r\n;;;\r\n", "cp1252"),
+        ("image;label;fold;patient\r\né.nii;l/é.nii;1,0;007\r\n;;;\r\n", "utf-8"),
         ("sep=;\nOur study;;;\n\nImage path;Label path;Fold;Patient ID\né.nii;l\\é.nii;1.0;007", "utf-8-sig"),
         ("group\t fold\t mask\t image\r007\t 1\t l/é.nii\t é.nii\r", "utf-16"),
         (',image,image_date,label,split,fold,subject\n0,é.nii,01/02/2024,l/é.nii,train,1,"007"\n', "utf-8"),
@@ -281,7 +280,7 @@ def test_deeply_nested_json(depth, tmp_path):
         read_json(tmp_path / "deep.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_short_files_in_the_promised_encodings(encoding, tmp_path):
     for word in ("a", "é", "Größe", "ação", "naïve", "Œuvre", "Þór", "5 µm³", "«\xa0Été\xa0»", "Hämäläinen"):
         (tmp_path / "text").write_bytes(f"image,patient\r\na.nii,{word}\r\n".encode(encoding))
@@ -289,76 +288,18 @@ def test_short_files_in_the_promised_encodings(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding"), [("李", "gbk"), ("CT肝脏", "gbk"), ("김철수", "cp949"), ("Иванов", "cp1251")]
+    ("word", "encoding"), [("李", "gbk"), ("CT肝脏", "gbk"), ("김철수", "cp949"), ("Иванов", "cp1251"), ("é", "cp1252")]
 )
-def test_no_code_page_is_assumed_in_silence(word, encoding, tmp_path, caplog):
-    (tmp_path / "text").write_bytes(("a.nii,a\n" * 30_000 + f"b.nii,{word}\n").encode(encoding))
-    last = read_text(tmp_path / "text").splitlines()[-1]
-    assert f"as in {last!r}. If that is garbled, save it as UTF-8" in caplog.text
-
-
-def test_a_chinese_table_in_gbk(tmp_path):
-    text = "image,label,patient\n" + "".join(f"图像/病例{n}.nii,标签/病例{n}.nii,患者{n}\n" for n in range(6))
-    (tmp_path / "text").write_bytes(text.encode("gbk"))
-    assert read_text(tmp_path / "text") == text
+def test_no_code_page_is_guessed(word, encoding, tmp_path):
+    (tmp_path / "cases.csv").write_bytes(("a.nii,a\n" * 30_000 + f"b.nii,{word}\n").encode(encoding))
+    with pytest.raises(UserError, match=r"cases\.csv is not UTF-8.*Save it as UTF-8"):
+        read_text(tmp_path / "cases.csv")
 
 
 def named(*names, **fields):
     return [
         Case(name, [], **{key: values[index] for key, values in fields.items()}) for index, name in enumerate(names)
     ]
-
-
-@pytest.mark.parametrize("pattern", [r"^(sub-\d+)_", r"sub-\d+"])
-def test_a_patients_scans_stay_in_one_fold(pattern):
-    cases = named(*(f"sub-{patient}_visit-{visit}" for patient in range(11) for visit in range(1 + patient % 3)))
-    splits.assign_groups(cases, pattern)
-    split = splits.nnunet_split(cases)
-    assert sorted(name for fold in split for name in fold["val"]) == sorted(case.name for case in cases)
-    for fold in split:
-        trained, held_out = ({name.partition("_")[0] for name in fold[side]} for side in ("train", "val"))
-        assert not trained & held_out
-        assert len(held_out) in (2, 3)
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "patient{patient:03}_frame{scan:02}",
-        "Site A Patient_{patient}_E{scan}",
-        "sub-x{patient}_ses-{scan}_T1w",
-        "o'neil{patient}_visit{scan}",
-        "{patient}_2021-03-0{scan}",
-        "2021030{scan}_P{patient}",
-    ],
-)
-def test_names_that_share_a_patient_get_the_pattern_that_keeps_them_together(form):
-    patients = {form.format(patient=patient, scan=scan): patient for patient in range(12) for scan in (1, 2, 3)}
-    cases = named(*patients)
-    (problem,) = splits.unnamed_patients(splits.nnunet_split(cases), cases)
-    flag, pattern = shlex.split(problem.message.partition(" Pass ")[2])
-    assert (flag, problem.is_error) == ("--group_pattern", False)
-    splits.assign_groups(cases, pattern)
-    assert len({(case.group, patients[case.name]) for case in cases}) == len({case.group for case in cases}) == 12
-    assert not splits.unnamed_patients(splits.nnunet_split(cases), named(*patients))
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        *("hippocampus_{n:03}", "pt_{n:03}", "img{n:04}", "BraTS2021_{n:05}", "Brats18_2013_{n}_1", "sub-{n}_ses-1"),
-        *("BraTS-GLI-{n:05}-000", "PAT_202{site}_{n}", "site{site}_patient{n}", "site{site}_20{n:02}0304", "frame{n}"),
-    ],
-)
-def test_names_that_share_no_patient(form):
-    cases = named(*(form.format(n=n, site=n % 3) for n in range(40)))
-    assert not splits.unnamed_patients(splits.nnunet_split(cases), cases)
-
-
-@pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("^p", "match the case q1")])
-def test_a_wrong_group_pattern(pattern, message):
-    with pytest.raises(UserError, match=message):
-        splits.assign_groups(named("p1", "q1"), pattern)
 
 
 def test_listed_folds():

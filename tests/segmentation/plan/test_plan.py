@@ -14,7 +14,6 @@ from rankwise.segmentation.data.survey import QUANTILE_LEVELS, Record
 from rankwise.segmentation.plan.build import build_network
 from rankwise.segmentation.plan.nnunet import NnUNetRules, normalization, pooled_intensity
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.plan.planner import sided
 
 GEOMETRIES = json.loads((harness.TESTS / "nnunet_plans.json").read_text())
 
@@ -66,22 +65,6 @@ def test_normalisation_goes_by_channel_name_and_by_how_much_is_cropped():
 
     assert schemes([10, 10, 8]) == ["ct", "zscore", "none"]
     assert schemes([10, 10, 7]) == ["ct", "masked_zscore", "none"]
-
-
-@pytest.mark.parametrize(
-    ("names", "is_sided"),
-    [
-        (["left atrium"], True),
-        (["kidney_right", "liver"], True),
-        (["LeftLung"], True),
-        (["rkid", "lkid"], True),
-        (["Parotid_L", "Parotid_R"], True),
-        (["liver", "lesion", "rib"], False),
-        (["bright spot", "Anterior"], False),
-    ],
-)
-def test_sided_names(names, is_sided):
-    assert bool(sided(names)) is is_sided
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Predicting for a folder."""
 
-import json
 import re
 import shutil
 
@@ -87,9 +86,3 @@ def test_other_options_predict_again_and_nobodys_image_is_overwritten(predict, t
     before = stamps(tmp_path / "in")
     assert "2 of the cases failed" in predict("in").error
     assert stamps(tmp_path / "in") == before
-
-
-def test_evaluation_says_when_it_scores_cases_that_the_model_trained_on(dataset, reference_run, tmp_path):
-    job = harness.start("evaluate", dataset, tmp_path, checkpoint=reference_run / "models/model.pt", fold=1).succeed()
-    seen = json.loads((reference_run / "split.json").read_text())[1]["val"][0]
-    assert f"trained on cases named like 2 of these 2, such as {seen}" in job.output

@@ -41,7 +41,8 @@ def spoil(root):
     (root / "imagesTr/garbage.nii.gz").write_text("<html>403</html>")
     phantoms.save(root / "labelsTr/shifted.nii.gz", label, affine + 3 * np.eye(4, k=3))
     phantoms.save(root / "labelsTr/cropped.nii.gz", label[1:], affine)
-    (root / "splits_final.json").write_text(json.dumps([{"train": sorted({*cases} - {"twin"}), "val": ["twin"]}]))
+    held_out = ["twin", "case_002"]
+    (root / "splits_final.json").write_text(json.dumps([{"train": sorted({*cases} - {*held_out}), "val": held_out}]))
     return [
         r"error: no_image: .*imagesTr/no_image.nii.gz does not exist. Restore it",
         r"error: no_label: .*labelsTr/no_label.nii.gz does not exist. Restore it",
@@ -52,7 +53,7 @@ def spoil(root):
         r"error: unknown_value: .* unknown label values \[9\].* Correct it",
         r"error: blended_label: .* not whole numbers.* Resample labels with nearest neighbour",
         r"error: two_channels: it has 2 channels instead of 1. Give",
-        r"warning: twin: its image is a duplicate of case_001.* Remove one",
+        r"warning: dataset: .*twin and case_001, so 1 validation case is left out",
         r"warning: coarse: its spacing \[10.0, 10.0, 10.0\] mm .* Check its header",
         r"warning: blank: its MRI intensity .* Check its scaling",
     ]
@@ -168,7 +169,7 @@ def test_a_patient_on_both_sides_of_a_listed_fold_is_named(tmp_path):
     rows = [f"{e['image']},{e['label']},{rest}" for e, rest in zip(entries, ("0,p", "1,p", "1,q"), strict=True)]
     (tmp_path / "cases.csv").write_text("\n".join(["image,label,fold,patient", *rows]))
     (problem,) = Data(read_options(dataset_dir=tmp_path)).inspection.problems
-    assert str(problem).startswith("case_000: its patient is that of case_001")
+    assert "case_000 and case_001, so 2 validation cases are left out" in str(problem)
 
 
 def test_the_log_names_shared_patients_and_unused_files(tmp_path, caplog):
@@ -177,8 +178,8 @@ def test_the_log_names_shared_patients_and_unused_files(tmp_path, caplog):
     (tmp_path / "notes.json").write_text("[" * 100_000)
     with caplog.at_level("INFO", "rankwise"):
         split = Data(read_options(dataset_dir=tmp_path)).checked.split
-    assert sorted(len(fold["val"]) for fold in split) == [1, 1, 1, 1, 2]  # still drawn over cases
-    assert r"Pass --group_pattern '^(patient\d+)'" in caplog.text
+    assert sorted(len(fold["val"]) for fold in split) == [2, 2, 2]
+    assert "patient000_frame01 and patient000_frame02, stay together, in 3 groups" in caplog.text
     assert "dataset.json (not used: notes.json)" in caplog.text
     assert not Data(read_options(dataset_dir=tmp_path, group_pattern=r"^(patient\d+)")).checked.problems
 

@@ -110,7 +110,7 @@ def test_a_moved_folder_is_collected_and_an_extended_fold_is_scored_again_but_no
     assert "have not finished: fold_1." in folds("--collect", output_dir=root).wait().error
     job = folds(folds=1, output_dir=root, **recipe | {"epochs": 3}).wait()
     assert "not pooled. From fold_0 to fold_1, epochs was 2 and is now 3." in job.error
-    assert (root / "cases.csv").read_text() == (crossed.folder / "cases.csv").read_text()
+    assert not (root / "cases.csv").exists() and not (root / "summary.json").exists()
     own, last = (records(root / folder, "validation")[-1] for folder in ("fold_1/out_of_fold", "fold_1"))
     assert last["epoch"] == 3 and own["mean_dice"] == pytest.approx(last["mean_dice"], abs=1e-5)
     shutil.rmtree(root / "fold_1/checkpoints")

@@ -61,7 +61,7 @@ def test_what_is_not_stated_is_said_twice(reference_run, tmp_path, capsys):
     assert "2 of the full recipe's 1000 epochs" in files["README.md"] and "quick" not in files["README.md"]
 
 
-def test_the_card_has_the_terms_the_training_cases_and_the_spread_of_the_best_epoch(dataset, tmp_path, capsys):
+def test_the_card_has_the_terms_the_training_cases_and_the_spread_of_the_last_epoch(dataset, tmp_path, capsys):
     data = shutil.copytree(dataset, tmp_path / "Hearts")
     (data / "LICENSE").write_text(TERMS)
     first_is_best = {"validate#key_metric": {"falling": {"_target_": "test_card.Falling"}}}
@@ -77,17 +77,23 @@ def test_the_card_has_the_terms_the_training_cases_and_the_spread_of_the_best_ep
         assert f"| {row} |" in card
     assert "largest component of all classes together, then of lesion" in card
     best, last = (json.loads((run / name).read_text()) for name in ("validation_best.json", "validation.json"))
-    dice = [row["dice"] for row in best["rows"] if row["class"] == "organ"]
+    dice = [row["dice"] for row in last["rows"] if row["class"] == "organ"]
     assert (best["epoch"], last["epoch"]) == (1, 2) and best["rows"] != last["rows"]
     assert f"| organ | 1 | {np.mean(dice):.4f} | 2 | {np.std(dice, ddof=1):.3f} | {np.median(dice):.3f} (" in card
     assert f"| {min(dice):.3f} to {max(dice):.3f} |" in card
 
-    (run / "validation_best.json").unlink()
+    with zipfile.ZipFile(next(tmp_path.glob("*.zip"))) as archive:
+        (weights,) = (archive.read(name) for name in archive.namelist() if name.endswith(".pt"))
+    assert weights == (run / "models/model_final.pt").read_bytes() != (run / "models/model.pt").read_bytes()
+    assert json.loads(files["metadata.json"])["eval_metrics"]["dice_organ"] == round(np.mean(dice), 4)
+
     (data / "LICENSE").write_text("All but case_003 are free.")
     with pytest.raises(UserError, match="licence would reveal 'case_003'"):
         packed(run, tmp_path, overlay=str(tmp_path / "plain.json"))
     (data / "LICENSE").unlink()
-    assert "The spread is that of epoch 2" in packed(run, tmp_path, overlay=str(tmp_path / "plain.json"))["README.md"]
+    with open(run / "metrics.jsonl", "a") as file:  # as if it had been extended, and stopped
+        print(json.dumps(harness.records(run)[-1] | {"step": 5}), file=file)
+    assert "has no validation score" in packed(run, tmp_path, overlay=str(tmp_path / "plain.json"))["README.md"]
 
 
 class Falling:

@@ -27,7 +27,7 @@ def test_torchscript_gives_the_networks_logits(reference_run, tmp_path):
     image, expected = sample(reference_run, batch=2)
     torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts", _extra_files=extra)(image), expected)
     plan = json.loads((reference_run / "models/plan.json").read_text())
-    del plan["data"]["planning"]
+    del plan["data"]["planning"], plan["data"]["seen"]
     assert json.loads(extra["plan.json"]) == plan
     with zipfile.ZipFile(tmp_path / "model.ts") as archive:
         content = b"".join(map(archive.read, archive.namelist()))

@@ -14,6 +14,7 @@ import torch
 import environments
 import harness
 from rankwise import UserError
+from rankwise.files import sha256
 from rankwise.segmentation.report.table import read_table, write_table
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
@@ -85,14 +86,14 @@ def packed(reference_run, tmp_path_factory):
 
 def test_metadata_and_card_describe_the_run(packed, reference_run):
     metadata, plan = read(packed / "configs/metadata.json"), read(reference_run / "models/plan.json")
-    best = max(record["mean_dice"] for record in harness.records(reference_run, "validation"))
+    last = harness.records(reference_run, "validation")[-1]["mean_dice"]
     output = metadata["network_data_format"]["outputs"]["pred"]
     assert output["channel_def"] == {"0": "background", "1": "organ", "2": "lesion"}
     assert output["spatial_shape"] == plan["patch_size"]
-    assert metadata["eval_metrics"]["mean_dice"] == round(best, 4)
+    assert metadata["eval_metrics"]["mean_dice"] == round(last, 4)
     assert metadata["pytorch_version"] == torch.__version__.partition("+")[0]
     assert list(metadata["changelog"]) == [metadata["version"]] == ["1.2.0"]
-    assert f"Mean Dice is {best:.4f} over 2 cases" in (packed / "docs/README.md").read_text()
+    assert f"Mean Dice is {last:.4f} over 2 cases" in (packed / "docs/README.md").read_text()
     training = read(packed / "configs/train.json")
     assert training["epochs"] == 2 and training["network_def"]["filters"] == plan["network"]["filters"]
 
@@ -105,7 +106,7 @@ def test_nothing_local_is_packed(packed, reference_run, dataset):
 
 def test_what_the_plan_was_made_from_stays_behind(packed, reference_run):
     plan = read(reference_run / "models/plan.json")
-    del plan["data"]["planning"]
+    del plan["data"]["planning"], plan["data"]["seen"]
     assert read(packed / "models/plan.json") == plan
 
 
@@ -212,9 +213,14 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
     harness.train(dataset, tmp_path / "cv/fold_1", fold=1, seed=1).succeed()
     rows = [{"case": f"case_00{n}", "class": "organ", "dice": n / 4, "hd95": 1.0, "surface_dice": 1.0} for n in (1, 2)]
     write_table(tmp_path / "cv/cases.csv", rows)
+    folds = [str(tmp_path / f"cv/fold_{k}/models/model_final.pt") for k in (0, 1)]
+    assert "eval_metrics" not in read(unpack(tmp_path / "cv", tmp_path) / "configs/metadata.json")
+    for weights in map(Path, folds):
+        (weights.parents[1] / "out_of_fold").mkdir()
+        (weights.parents[1] / "out_of_fold/source.json").write_text(json.dumps({"sha256": sha256(weights)}))
     bundle = unpack(tmp_path / "cv", tmp_path)
     assert read(bundle / "configs/metadata.json")["eval_metrics"]["mean_dice"] == 0.375
-    folds = [str(tmp_path / f"cv/fold_{k}/models/model_final.pt") for k in (0, 1)]
+    assert not any("seen" in read(plan)["data"] for plan in bundle.rglob("plan.json"))
     images = dataset / "imagesTr"
     ours = predict(images, tmp_path / "packed", bundle=bundle)
     np.testing.assert_equal(ours, predict(images, tmp_path / "both", checkpoint=folds))
@@ -223,7 +229,7 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
     write_table(tmp_path / "cv/cases_postprocessed.csv", rows[1:])
     (tmp_path / "cv/summary.json").write_text('{"largest_component": ["organ"]}')
     unpack(tmp_path / "cv", tmp_path)
-    assert read(bundle / "configs/metadata.json")["eval_metrics"]["mean_dice"] == 0.5
+    assert read(bundle / "configs/metadata.json")["eval_metrics"]["mean_dice"] == 0.375
     assert read(bundle / "configs/inference.json")["largest_component"] == ["organ"]
     (tmp_path / "cv/fold_1/status.json").write_text('{"state": "stopped"}')
     with pytest.raises(UserError, match="fold_1 is stopped"):

@@ -11,8 +11,8 @@ import numpy as np
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.segmentation.data.images import label_values, read_volume
+from rankwise.segmentation.data.kinship import DATE, VISIT_WORD
 from rankwise.segmentation.data.listing import composed
-from rankwise.segmentation.data.splits import DATE, VISIT_WORD
 from rankwise_tools.convert import slicer, workers
 from rankwise_tools.convert.model import Annotation, Examination, Findings, Image
 from rankwise_tools.convert.series import Series

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data import lists, splits
+from rankwise.segmentation.data import kinship, lists
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.unconverted import tables_of_structures
 from rankwise.wording import counted
@@ -53,15 +53,11 @@ def find(source: Path, processes: int) -> Findings:
 
 
 def group(findings: Findings, pattern: str | None) -> None:
-    """Take patients from the cases' names by `pattern`. Without one, warn of names that plainly share a patient.
-
-    Training would do the latter, but it never sees these names.
-    """
+    """Take patients from the cases' names, by `pattern` or as they plainly show. Training never sees these names."""
     labelled = [one for one in findings.examinations if one.annotations]
-    cases = [Case(one.title, []) for one in labelled]
-    splits.assign_groups(cases, pattern)
+    cases = [Case(one.title, [], group=None if one.patient == one.title else one.patient) for one in labelled]
+    kinship.assign_patients(cases, pattern)
+    spelt: dict[str, str] = {}
     for examination, case in zip(labelled, cases, strict=True):
-        examination.patient = case.group or examination.patient
-    alone = [case for case, one in zip(cases, labelled, strict=True) if one.patient == one.title]
-    if not pattern:
-        findings.problems += splits.unnamed_patients(splits.nnunet_split(alone), alone)
+        if case.group:
+            examination.patient = spelt.setdefault(kinship.plain_id(case.group), case.group)

@@ -19,6 +19,7 @@ from rankwise.errors import UserError
 from rankwise.files import size_text
 from rankwise.segmentation.data import checks
 from rankwise.segmentation.data.data import Data
+from rankwise.segmentation.data.kinship import plain_id
 from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import check_patch_size
@@ -46,7 +47,7 @@ def _summary(data: Data) -> Rows:
     yield "cases", str(len(records))
     if not records:
         return
-    if patients := {case.group for case in data.listing.cases} - {None}:
+    if patients := {plain_id(case.group) for case in data.listing.cases if case.group}:
         yield "patients", str(len(patients))
     yield "channels", ", ".join(found.channels)
     yield "shape (RAS)", _range([record.shape for record in records])
@@ -106,8 +107,7 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
     problems += erasures(data, plan)
     sections["Plan"] = list(_plan(plan, network))
     sections["Cache"] = list(_cache(config, plan, problems))
-    if data.checked.split:
-        data.part("train")
+    len(data.validation)  # it may be refused
     check_patch_size(network, plan.patch_size)
     trainer = config.get_parsed_content("train::trainer")
     trainer.loader.learn_classes(data)

@@ -9,6 +9,7 @@ from rankwise import owned
 from rankwise.bundle import settings
 from rankwise.core.handlers import checkpoints
 from rankwise.errors import UserError
+from rankwise.reading import read_json
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import patients, scores, table
@@ -65,6 +66,8 @@ def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:
 def _summarise(root: Path, study: Study, folds: list[int]) -> dict[str, Any]:
     folder = root / study.name
     refuse_foreign_table(folder / "cases.csv")
+    for name in ("cases.csv", "cases_postprocessed.csv", "summary.json"):  # a refusal must not leave an earlier result
+        owned.remove(folder / name)
     _refuse_other_recipes([root / study.job_name(fold) for fold in folds])
     by_fold = {fold: _rows_of(root, study, fold) for fold in folds}
     counts = Counter(name for fold in folds for name in study.held_out[fold])
@@ -102,6 +105,9 @@ def _recipe_of(folder: Path) -> dict[str, Any]:
     run = Run(folder)
     options = {name: run.options[name] for name in RECIPE_OPTIONS if name in run.options}
     recipe: dict[str, Any] = {"options": options | {"batch_scale": run.batch_scale}, "format": None}
+    source = read_json(folder / SCORES / "source.json")
+    recipe["options"] |= {name: source[name] for name in ("tta", "overlap") if name in source}
+    recipe["options"] |= {"the scoring": source["config"][0]} if "config" in source else {}
     for path in checkpoints.newest_first(folder / "checkpoints")[:1]:
         saved = checkpoints.parse(path.read_bytes())
         recipe |= {"format": saved["format_version"], "settings": saved["settings"]}
@@ -134,9 +140,9 @@ def _refuse_other_recipes(runs: list[Path]) -> None:
 def _rows_of(root: Path, study: Study, fold: int) -> list[Row]:
     path = root / study.job_name(fold) / SCORES / "cases.csv"
     rows = read_table(path)
-    if odd := sorted({row["case"] for row in rows} ^ {*study.held_out[fold]}):
+    if odd := sorted({*study.held_out[fold]} - {row["case"] for row in rows}):
         raise UserError(f"{path} and the split disagree about {odd[0]}. Delete that file and run the folds again.")
-    return rows
+    return [row for row in rows if row["case"] in study.held_out[fold]]
 
 
 def _pairs(root: Path, study: Study, folds: list[int], scored: list[Row]) -> list[Pair]:

@@ -79,10 +79,10 @@ def folds(
     base.lesions = lesion_rule(lesions or False)
     if collect:
         known_studies = [replace(s, lesions=s.lesions if lesions is None else base.lesions) for s in studies.load(root)]
-        return _collect(root, _with_moved_data(known_studies, overrides))
+        return _collect(root, _with_moved_data(root, known_studies, overrides))
     if job is not None:
         return _run_one(root, job, ranks, deadline)
-    planned = _plan(base, experiments, folds, check_data=not (dry_run or slurm))
+    planned = _plan(root, base, experiments, folds, check_data=not dry_run)
     if slurm:
         return _write_job_array(root, planned, ranks or 1, at_once, dry_run)
     work = _work(planned)
@@ -106,7 +106,7 @@ def folds(
         _exit_unless_finished(jobs)
 
 
-def _plan(base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[Study]:
+def _plan(root: Path, base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[Study]:
     planned = []
     for name, own in (studies.read_experiments(Path(str(experiments))) if experiments else {"": {}}).items():
         overrides = {**base.overrides, **own}
@@ -115,9 +115,9 @@ def _plan(base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[
         tta = switch("tta", overrides.pop("tta", base.tta))
         lesions = lesion_rule(overrides.pop("lesions", base.lesions))
         study = Study(name, base.bundle, base.quick, base.overlay, overrides, tta, lesions=lesions)
-        usable = study.find_folds(check_data)
+        usable = study.find_folds(root, check_data)
         if not usable:
-            raise UserError("This data has no fold with cases on both sides. Add cases, or correct its split.")
+            raise UserError("No fold has both training cases and unseen ones. Add cases, or correct the split.")
         if chosen in (None, "all"):
             study.folds = usable[:1] if experiments and chosen is None else usable
         else:
@@ -128,13 +128,13 @@ def _plan(base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[
     return planned
 
 
-def _with_moved_data(planned: list[Study], overrides: dict[str, Any]) -> list[Study]:
+def _with_moved_data(root: Path, planned: list[Study], overrides: dict[str, Any]) -> list[Study]:
     """The labels' places are in the manifest, so data is looked for only if the command says where it is now."""
     moved: dict[str, Any] = {name: overrides[name] for name in ("dataset_dir", "datalist") if name in overrides}
     for study in planned if moved else ():
         if not all(Path(label).exists() for fold in study.held_out for label in fold.values() if label):
             study.overrides |= moved
-            study.find_folds(check_data=False)
+            study.find_labels(root)
     return planned
 
 

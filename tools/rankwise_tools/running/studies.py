@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.files import sha256
 from rankwise.reading import read_json
-from rankwise.text import as_list
+from rankwise.text import as_list, quoted
 from rankwise_tools import catalogue
 from rankwise_tools.results.manifest import FORMAT_VERSION, MANIFEST, read_studies
 from rankwise_tools.running.launch import bundle_command
@@ -47,17 +47,30 @@ class Study:
     def configs(self, task: str = "train", ranks: int = 1) -> list[str]:
         return catalogue.config_files(self.bundle, task, self.quick, self.overlay, ranks)
 
-    def find_folds(self, check_data: bool) -> list[int]:
+    def find_folds(self, root: Path, check_data: bool) -> list[int]:
         """Fill `held_out`, and return the folds that can be run. Without `check_data`, no image is opened."""
+        with self._data(root) as data:
+            split = data.checked.split if check_data else data.listed_split()
+            scored = [data.unseen(fold["val"], fold["train"]) if check_data else fold["val"] for fold in split]
+        labels = {case.name: case.label for case in data.listing.cases}
+        self.held_out = [{name: labels[name] for name in names} for names in scored]
+        return [number for number, fold in enumerate(split) if fold["train"] and scored[number]]
+
+    def find_labels(self, root: Path) -> None:
+        """After the data has moved."""
+        with self._data(root) as data:
+            labels = {case.name: case.label for case in data.listing.cases}
+        if lacking := sorted({name for fold in self.held_out for name in fold} - labels.keys()):
+            raise UserError(f"The data lacks the case {lacking[0]}. Give the data of this cross-validation.")
+        self.held_out = [{name: labels[name] for name in fold} for fold in self.held_out]
+
+    @contextmanager
+    def _data(self, root: Path) -> Iterator[Any]:
         from rankwise_tools.data.rehearsal import rehearse  # imports MONAI, which a job array's task can do without
 
-        folder = self.overrides.get("dataset_dir")
-        with rehearse(folder and str(folder), self.bundle, self.quick, self.overlay, self.overrides) as config:
-            data = config.get_parsed_content("data")
-            split = data.checked.split if check_data else data.listed_split()
-        labels = {case.name: case.label for case in data.listing.cases}
-        self.held_out = [{name: labels[name] for name in fold["val"]} for fold in split]
-        return [number for number, fold in enumerate(split) if fold["train"] and fold["val"]]
+        folder, flags = self.overrides.get("dataset_dir"), {"output_dir": quoted(str(root / self.job_name(0)))}
+        with rehearse(folder and str(folder), self.bundle, self.quick, self.overlay, self.overrides | flags) as config:
+            yield config.get_parsed_content("data")
 
     def commands(self, root: Path, fold: int, ranks: int) -> Iterator[list[str]]:
         """Train, then score. A finished run is started too, since only it can tell whether data and options match."""

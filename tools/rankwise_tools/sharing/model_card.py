@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 import rankwise
-from rankwise.core.handlers.records import read_records
-from rankwise.reading import read_json
+from rankwise.files import sha256
 from rankwise.segmentation.plan import storage
 from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.predict import stored
 from rankwise.segmentation.report import scores
-from rankwise.segmentation.report.run import BEST_FILE, VALIDATION_FILE
+from rankwise.segmentation.report.run import Run
 from rankwise.segmentation.report.table import Row, read_table
 from rankwise.wording import counted
+from rankwise_tools.running.studies import SCORES
 from rankwise_tools.sharing import recipe
 from rankwise_tools.sharing.data_terms import PACKED, Terms
 from rankwise_tools.sharing.trained import SOURCE_LICENCE, Trained
@@ -29,23 +30,29 @@ MOST_QUOTED_CHARACTERS = 2000
 
 
 def measured(models: Sequence[Trained]) -> Scores | None:
-    """The validation scores of the packed weights, with a `method` and the cases' `rows`, or None if they have none."""
-    is_postprocessed = "largest_component" in models[0].chosen
-    table = models[0].folder.parent / ("cases_postprocessed.csv" if is_postprocessed else "cases.csv")
-    if models[0].is_fold and table.is_file():
+    """The scores of the packed weights on cases that chose nothing, with a `method` and their `rows`, or None."""
+    first, method = models[0], "These are the validation cases, and the weights are the last, so they chose no epoch."
+    if first.is_fold:
+        table = first.folder.parent / "cases.csv"
+        rows = read_table(table) if table.is_file() and all(map(_was_scored, models)) else []
         method = "Each case was predicted by the one fold that did not train on it; the ensemble was not scored."
-        method += " Keeping only the largest component was chosen on the same cases." if is_postprocessed else ""
-        rows = read_table(table)
-        return {**scores.summarise(rows), "method": method, "rows": rows}
-    best = scores.best_of([record for record in read_records(models[0].folder) if record["kind"] == "validation"])
-    if models[0].is_fold or not best or best.get("mean_dice") is None:
+        if "largest_component" in first.chosen:
+            method += " The scores are from before post-processing, which was chosen on these cases."
+    else:
+        run = Run(first.folder)
+        is_last = run.validations and run.steps and run.validations[-1]["step"] == run.steps[-1]["step"]
+        if not (
+            is_last and first.weights.name == "model_final.pt" and run.validations[-1].get("mean_dice") is not None
+        ):
+            return None
+        rows = run.rows if run.validation.get("epoch") == run.validations[-1]["epoch"] else []
+    if any(model.options.get("score_seen") for model in models) or (first.is_fold and not rows):
         return None
-    method = f"These validation cases also chose the epoch ({best['epoch']}), which flatters them."
-    kept = [read_json(path) for name in (BEST_FILE, VALIDATION_FILE) if (path := models[0].folder / name).is_file()]
-    cases: dict = next((one for one in kept if one["epoch"] == best["epoch"]), kept[-1] if kept else {})
-    if cases and cases["epoch"] != best["epoch"]:
-        method += f" The spread is that of epoch {cases['epoch']}, the only one whose cases the run has kept."
-    return {**best, "method": method, "rows": cases.get("rows", [])}
+    return {**(scores.summarise(rows) if first.is_fold else run.validations[-1]), "method": method, "rows": rows}
+
+
+def _was_scored(fold: Trained) -> bool:
+    return stored.record(fold.folder / SCORES / "source.json").get("sha256") == sha256(fold.weights)
 
 
 def _version(distribution: str) -> str:

@@ -77,7 +77,7 @@ def pack(
         raise UserError(f"{given['name']!r} cannot be a bundle's name. Pass a --name of letters, digits, _ and -.")
     if not re.fullmatch(r"\d+\.\d+\.\d+", given.get("version", "")):
         raise UserError(f"--version cannot be {version!r}. Give three numbers, such as 1.0.0.")
-    models = find_models(run, switch("trust_code", trust_code))
+    models = find_models(run, switch("trust_code", trust_code), last=True)
     _check_models(models)
     source = _source_bundle(models[0], bundle)
     stated = {key.removeprefix("data_"): str(value) for key, value in data.items() if value}
@@ -119,7 +119,7 @@ def _check_models(models: Sequence[Trained]) -> None:
         if state and len(models) > 1:
             raise UserError(f"{model.folder} is {state}, not finished. Finish the cross-validation, or pack one fold.")
         if state:
-            print(f"Warning: the run is {state}, not finished. Its best weights so far are packed.", file=sys.stderr)
+            print(f"Warning: the run is {state}, not finished. Its last weights are packed.", file=sys.stderr)
         if model.plan.preprocessing != models[0].plan.preprocessing:
             raise UserError(f"{model.folder} has other preprocessing or classes than the first fold. Pack one fold.")
     if models[0].plan.imported and not models[0].source_licence:
@@ -142,9 +142,7 @@ def _contents(
     are_in_plan = [model.network()[1] for model in models]  # also proves that the weights fit
     checkpoints = [f"{folder}/model.pt" for folder in folders]
     configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
-    plans = {
-        f"{folder}/plan.json": model.plan.without_planning() for folder, model in zip(folders, models, strict=True)
-    }
+    plans = {f"{folder}/plan.json": model.plan.for_sharing() for folder, model in zip(folders, models, strict=True)}
     if overlay and "inference.json" in configs:
         as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
         if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):

@@ -106,11 +106,12 @@ def _read(folder: Path, weights: Path, trust_code: bool) -> Trained:
     return Trained(folder, weights, plan, run, trust_code=trust_code)
 
 
-def find_models(run: str, trust_code: bool = False) -> list[Trained]:
-    """The best model of a run, or the models that a cross-validation scored."""
+def find_models(run: str, trust_code: bool = False, last: bool = False) -> list[Trained]:
+    """The best model of a run, or its `last`; or the models that a cross-validation scored."""
     folder = Path(run).expanduser().absolute()
     folds = stored.folds_in(folder)
     if (folder / "models").is_dir() or not folds:
-        return [_read(folder, folder / "models" / "model.pt", trust_code)]
+        weights = WEIGHTS if last and (folder / WEIGHTS).is_file() else "models/model.pt"
+        return [_read(folder, folder / weights, trust_code)]
     chosen = {name: value for name, value in stored.chosen_for(folds).items() if name != "overlap"}
     return [replace(_read(fold, fold / WEIGHTS, trust_code), is_fold=True, chosen=chosen) for fold in folds]

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,8 +12,7 @@ from typing import Any
 from rankwise import migrations
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
-from rankwise.reading import read_json
-from rankwise.segmentation.data import annotated, brats, checks, held_out, layouts, masks, splits
+from rankwise.segmentation.data import annotated, brats, checks, held_out, kinship, layouts, masks, seen, splits
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
 from rankwise.segmentation.data.lists import listing_of
@@ -35,6 +34,7 @@ class Inspection:
     split: splits.Split = field(default_factory=list)
     drawn: dict[str, annotated.Drawn] = field(default_factory=dict)  # for the cases of which the data says so
     tested: set[str] = field(default_factory=set)  # test cases, which nothing trains on
+    families: dict[str, str] = field(default_factory=dict)  # see `kinship.families`
 
 
 def _files_of(item: Mapping[str, Any]) -> tuple[str, ...]:
@@ -61,12 +61,16 @@ class LazyItems(Sequence):
 
 @dataclass(frozen=True)
 class Expected:
-    """What a trained model asks of the data. `split` is the file of its run, and `fold` the one that it trained on."""
+    """What a trained model asks of the data. `split` is the file of its run, and `fold` the one that it trained on.
+
+    `seen` is what the weights at hand were trained on; see the module of that name.
+    """
 
     channels: list[str] | None = None
     labels: Labels | None = None
     split: Path | None = None
     fold: int | str = 0
+    seen: Collection[str] = ()
 
 
 class Data:
@@ -91,7 +95,7 @@ class Data:
         self.labelled = not kind.startswith("unlabelled") and not for_inference
         self.given, self.expected = given, expected
         self.training = LazyItems(lambda: self.part("train"))
-        self.validation = LazyItems(lambda: self.part("val"))
+        self.validation = LazyItems(self._cases_to_validate)
         self.evaluation = LazyItems(self._cases_to_score)
         self.everything = LazyItems(lambda: self.listing.cases)
 
@@ -124,16 +128,24 @@ class Data:
             with suppress(UserError):
                 self._order_channels(tests)
                 listing.tests = tests.cases
-                splits.assign_groups(tests.cases, options.group_pattern)
+        self._find_patients(listing)
         if listing.tests and not self.labelled and (tested := held_out.by_file(listing) - self._begun_with):
             listing.cases = [case for case in listing.cases if case.name not in tested]
             if not listing.cases:
                 raise UserError(f"All cases in {listing.source} are for testing. Give others, or their own folder.")
         listing.problems += checks.repeated_names(listing.cases)
-        splits.assign_groups(listing.cases, options.group_pattern)
         if self.for_inference:
             logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
         return listing
+
+    def _find_patients(self, listing: Listing) -> None:
+        pattern, names = self.options.group_pattern, {case.name for case in listing.cases}
+        # Test cases that repeat the training cases' names are numbered on their own.
+        are_alike = not pattern and names.isdisjoint(case.name for case in listing.tests)
+        kinship.assign_patients([*listing.cases, *listing.tests] if are_alike else listing.cases, pattern)
+        for case in () if are_alike else listing.tests:
+            with suppress(UserError):  # a pattern need not fit the test cases
+                kinship.assign_patients([case], pattern)
 
     def _order_channels(self, listing: Listing) -> None:
         if self.kind == "unlabelled" or (self.for_inference and len(self.model.channels or ()) == 1):
@@ -254,31 +266,39 @@ class Data:
 
     def _find_split(self, found: Inspection) -> None:
         cases = self.listing.cases
+        found.families = kinship.families(cases, {name: record.identity for name, record in found.records.items()})
         if self.options.split:
             found.split = splits.read_split(Path(self.options.split), cases)
         elif listed := splits.listed_split(cases):
             found.split = listed
             self.fold = 0 if self.options.fold == "auto" and len(listed) == 1 else self.fold
-        elif (reused := self._split_of_model()) is not None:
+        elif (reused := self._split_of_model(found)) is not None:
             found.split = reused
         elif self.listing.split_file:
             found.split = splits.read_split(self.listing.split_file, cases)
         elif self.given[0] is None:
-            found.split = splits.nnunet_split(cases)
+            found.split = self._split_begun_with() or splits.nnunet_split(cases, found.families)
         found.problems += splits.left_out(found.split, cases)
-        digests: dict[str, str | None] = {name: record.image_digest for name, record in found.records.items()}
-        found.problems += splits.leaks(found.split, digests, "its image is a duplicate of", "Remove one.")
-        patients = {case.name: case.group for case in cases}
-        found.problems += splits.leaks(found.split, patients, "its patient is that of", "Put both in one fold.")
-        found.problems[:0] = splits.unnamed_patients(found.split, cases)  # first, since a log shows only a few
+        if not (self.model.split or self.options.score_seen):  # an evaluation says what it leaves out
+            found.problems[:0] = splits.parted(found.split, found.families)  # first, since a log shows only a few
 
-    def _split_of_model(self) -> splits.Split | None:
-        """The model's own split if this is its data; no split if it has seen none of these cases."""
-        if self.model.split is None or not self.model.split.is_file():
-            return None
-        split = splits.read_split(self.model.split)
-        seen, names = splits.names_in(split), {case.name for case in self.listing.cases}
-        return split if seen & names else [] if self.options.fold == "auto" else None
+    def _split_begun_with(self) -> splits.Split:
+        run, names = Path(self.options.output_dir or "."), {case.name for case in self.listing.cases}
+        split = migrations.drawn_split(run, self.options.group_pattern)
+        return split if splits.names_in(split) == names else []
+
+    def _is_own(self, found: Inspection) -> bool:
+        """Whether this is the data of the model's run: it has all its cases' names, and images that it has seen."""
+        if not (self.model.split and self.model.split.is_file()):
+            return False
+        has_names = splits.names_in(splits.read_split(self.model.split)) <= found.records.keys()
+        return has_names and bool(seen.among(self.model.seen, found.records))
+
+    def _split_of_model(self, found: Inspection) -> splits.Split | None:
+        """The model's own split if this is its data. Other data is scored whole, unless a fold is asked for."""
+        if self.model.split and self._is_own(found):
+            return splits.read_split(self.model.split)
+        return [] if self.model.split and self.model.seen and self.options.fold == "auto" else None
 
     @cached_property
     def checked(self) -> Inspection:
@@ -288,6 +308,9 @@ class Data:
         logger.info(
             "Data: %s from %s; channels %s.", counted(len(found.records), "case"), self.listing.source, found.channels
         )
+        if tied := [(eldest, name) for name, eldest in found.families.items() if name != eldest]:
+            message = "Cases of one patient or one image, such as %s and %s, stay together, in %d groups."
+            logger.info(message, *min(tied), len({*found.families.values()}))
         if (labels := found.labels) and labels.coding:
             logger.info("Label coding: %s (necrosis %d, oedema %d, enhancing %d).", labels.coding, *labels.values[1:4])
         if found.problems:
@@ -303,23 +326,54 @@ class Data:
         self.checked = replace(found, records=records, problems=[])
         return bool(records) and (found.labels is not None or not self.labelled)
 
-    def _cases_to_score(self) -> list[Case]:
-        cases = self.part("val") or self.listing.cases
-        if self.model.split and self.model.split.is_file() and self.model_fold is not None:
-            split = splits.read_split(self.model.split)
-            is_fold = isinstance(self.model_fold, int) and self.model_fold < len(split)
-            trained = set(split[self.model_fold]["train"]) if is_fold else splits.names_in(split)
-            if seen := [case.name for case in cases if case.name in trained]:
-                logger.warning(
-                    "The model trained on cases named like %d of these %d, such as %s. Their scores may be too good.",
-                    *(len(seen), len(cases), seen[0]),
-                )
-        return cases
+    @cached_property
+    def _seen_cases(self) -> set[str]:
+        """Those that the weights at hand were trained on."""
+        known, found, cases = self.model.seen, self.checked, self.listing.cases
+        file = Path(self.options.split) if self.options.split else self.listing.split_file
+        theirs = splits.read_split(file) if file else splits.nnunet_split(cases, {c.name: c.name for c in cases})
+        is_said = self.model.split and self.options.split  # that this is an imported model's data
+        dataset = None if is_said else Path(self.options.dataset_dir or "").resolve().name
+        return seen.among(known, found.records) | (seen.by_nnunet(known, dataset, theirs) & found.records.keys())
 
-    @property
-    def model_fold(self) -> Any:
-        plan = self.model.split and self.model.split.parent / "models" / "plan.json"
-        return read_json(plan).get("data", {}).get("fold") if plan and plan.is_file() else None
+    def unseen(self, names: Sequence[str], trained: Sequence[str]) -> list[str]:
+        """Those of `names` that may be scored once the weights at hand have also been trained on `trained`."""
+        families = self.checked.families
+        taken = () if self.options.score_seen else {families[name] for name in (*trained, *self._seen_cases)}
+        return [name for name in names if families[name] not in taken]
+
+    def _only_unseen(self, cases: list[Case], trained: list[Case], may_be_none: bool = False) -> list[Case]:
+        names = {*self.unseen([case.name for case in cases], [case.name for case in trained])}
+        if left_out := [case.name for case in cases if case.name not in names]:
+            why = "the weights are trained on their images or their patients"
+            if not (names or may_be_none):
+                other = (
+                    "Give other data" if self.model.split else "Use another split, or --fold all to validate on none"
+                )
+                raise UserError(
+                    f"No case is left to score: {why}, as with {left_out[0]}. {other}. "
+                    "To score them all the same, pass --score_seen true."
+                )
+            message = "Left out %d of %d cases, such as %s: %s. --score_seen true scores them too."
+            logger.warning(message, len(left_out), len(cases), left_out[0], why)
+        return [case for case in cases if case.name in names]
+
+    def _cases_to_validate(self) -> list[Case]:
+        return self._only_unseen(self.part("val"), self.part("train"), may_be_none=bool(self._begun_with))
+
+    def _cases_to_score(self) -> list[Case]:
+        cases = self.part("val")
+        if not self.model.seen:
+            logger.info("These weights do not say what they were trained on. Give only cases that they have not seen.")
+        elif self.options.fold == "all" and self._is_own(self.checked):
+            logger.warning("As fold all asks, the cases that the weights were trained on are scored too.")
+            return self.listing.cases
+        trained = self.part("train") if cases and not self.model.seen else []
+        return self._only_unseen(cases or self.listing.cases, trained)
+
+    def seen_after_training(self) -> list[str]:
+        records = self.checked.records
+        return sorted({*self.model.seen, *(records[case.name].identity for case in self.part("train"))} - {""})
 
     def identity(self) -> dict[str, Any]:
         """The fold, each case's content, grid, side of the split and undrawn classes: what a resume must find."""

@@ -4,6 +4,8 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 
 from rankwise.core.cache.entries import Store
+from rankwise.segmentation.data import seen
+from rankwise.segmentation.data.kinship import plain_id
 from rankwise.segmentation.data.listing import Case, Listing, Problem
 from rankwise.segmentation.data.survey import Record, survey
 from rankwise.wording import counted
@@ -18,10 +20,10 @@ def by_file(listing: Listing) -> set[str]:
 def among(listing: Listing, records: Mapping[str, Record], store: Store | None) -> set[str]:
     """The names of the cases that have a test case's files, voxels or patient. All ranks must call this."""
     present = [case for case in listing.tests if os.path.exists(case.image[0])]
-    digests = {one.image_digest for one in (survey(present, store) if present else ()) if isinstance(one, Record)}
-    patients = {case.group for case in listing.tests if case.group}
-    copies = {name for name, record in records.items() if record.image_digest in digests}
-    return by_file(listing) | copies | {case.name for case in listing.cases if case.group in patients}
+    images = {one.identity for one in (survey(present, store) if present else ()) if isinstance(one, Record)}
+    patients = {plain_id(case.group) for case in listing.tests if case.group}
+    copies = seen.among(images, records)
+    return by_file(listing) | copies | {c.name for c in listing.cases if c.group and plain_id(c.group) in patients}
 
 
 def problems(tested: Collection[str], trained: Collection[str], cases: Sequence[Case]) -> list[Problem]:

@@ -1,8 +1,6 @@
 """Which cases train and which validate, in each fold. A split has the form of nnU-Net's `splits_final.json`."""
 
-import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ import numpy as np
 from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.reading import read_json
-from rankwise.segmentation.data import brats
+from rankwise.segmentation.data import kinship
 from rankwise.segmentation.data.listing import Case, Problem, composed
 from rankwise.wording import counted
 
@@ -18,23 +16,6 @@ Split = list[dict[str, list[str]]]
 SIDES = ("train", "val")
 FOLDS = 5
 NNUNET_SEED = 12345
-PATIENT_WORD = re.compile(r"(?<![a-z])(?:sub-|(?:patient|participant|subject|subj|sub|pat|pt)[-_ ]?(?=\d))", re.I)
-VISIT_WORD = re.compile(r"[-_. ](?:session|ses|frame|visit|timepoint|tp|baseline|follow-?up)(?![a-z])", re.I)
-DATE = r"(?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d|\d\d[-_.]\d\d[-_.](?:19|20)\d\d"
-
-
-def assign_groups(cases: Sequence[Case], pattern: str | None) -> None:
-    """Set each case's patient from `pattern`: its first group in parentheses, or else all that it matches."""
-    try:
-        expression = re.compile(pattern) if pattern else brats.PATIENT
-    except re.error as error:
-        raise UserError(f"group_pattern {pattern!r} is not a regular expression: {error}. Correct it.") from error
-    for case in cases:
-        found = expression.search(case.name)
-        if pattern and not found:
-            raise UserError(f"group_pattern {pattern!r} does not match the case {case.name}. Make it match every case.")
-        if found and (pattern or case.group is None):
-            case.group = found[1 if expression.groups else 0]
 
 
 def _with_validation(cases: Sequence[Case], held_out: set[str]) -> dict[str, list[str]]:
@@ -42,14 +23,15 @@ def _with_validation(cases: Sequence[Case], held_out: set[str]) -> dict[str, lis
     return {"train": [n for n in names if n not in held_out], "val": [n for n in names if n in held_out]}
 
 
-def nnunet_split(cases: Sequence[Case]) -> Split:
-    """scikit-learn's shuffled KFold with nnU-Net's seed, over patients instead of cases where those are known."""
-    groups: dict[tuple[bool, str], list[str]] = {}
-    for case in sorted(cases, key=lambda case: case.name):
-        groups.setdefault((case.group is None, case.group or case.name), []).append(case.name)
+def nnunet_split(cases: Sequence[Case], families: Mapping[str, str] | None = None) -> Split:
+    """scikit-learn's shuffled KFold with nnU-Net's seed, over `families`, or patients. Under five are a fold each."""
+    families = families or kinship.families(cases, {})
+    groups: dict[str, list[str]] = {}
+    for name in sorted(case.name for case in cases):
+        groups.setdefault(families[name], []).append(name)
     members, order = list(groups.values()), np.arange(len(groups))
     np.random.RandomState(NNUNET_SEED).shuffle(order)
-    parts = np.array_split(order, FOLDS)
+    parts = np.array_split(order, max(1, min(FOLDS, len(groups))))
     return [_with_validation(cases, {name for index in part for name in members[index]}) for part in parts]
 
 
@@ -96,64 +78,18 @@ def left_out(split: Split, cases: Sequence[Case]) -> list[Problem]:
     return [Problem("dataset", message, is_error=False)] if names else []
 
 
-def leaks(split: Split, keys: dict[str, str | None], what: str, remedy: str) -> list[Problem]:
-    """Warnings for cases that share a key, such as their patient, and lie on both sides of a fold."""
-    found: dict[str | None, Problem] = {}
-    for number, fold in enumerate(split):
-        trained = {keys.get(name): name for name in fold["train"]}
-        for name in fold["val"]:
-            if keys.get(name) is not None and (twin := trained.get(keys[name])):
-                message = f"{what} {twin}, which fold {number} trains on, so its score is too good. {remedy}"
-                found.setdefault(keys[name], Problem(name, message, is_error=False))
-    return list(found.values())
-
-
-def _patterns_for(names: Sequence[str]) -> list[str]:
-    """Values for `group_pattern`, made of the words that these names use. The plainest come first."""
-
-    def words(expression: str | re.Pattern[str]) -> list[str]:
-        """With any number of the same length in place of each."""
-        found = {word.replace(".", r"\.") for name in names for word in re.findall(expression, name)}
-        return sorted({re.sub(r"\d+", lambda digits: rf"\d{{{len(digits[0])}}}", word) for word in found})
-
-    ids = "|".join(word + ("[^_]+" if word == "sub-" else r"\d+") for word in words(PATIENT_WORD))
-    visits = "|".join([*words(VISIT_WORD), *words(rf"[-_. ](?:{DATE})(?!\d)")])
-    days = "|".join(words(rf"^(?:{DATE})[-_. ](?=[A-Za-z])"))
-    return [
-        *([f"^({ids})", f"^(.*?(?:{ids})|.+)"] if ids else []),
-        *([f"^(.+?)(?:{visits}|$)"] if visits else []),
-        *([f"^(?:{days})?(.+)"] if days else []),
-    ]
-
-
-def apparent_pattern(names: Sequence[str]) -> str | None:
-    """A `group_pattern` for names that plainly show their patients."""
-    found = []
-    for pattern in _patterns_for(names):
-        matches = [match for match in map(re.compile(pattern).search, names) if match]
-        count = len({match[1] for match in matches})
-        # A few large groups are more often sites or years, unless each has a number, and a word or date after it.
-        after = f"[A-Za-z]|{DATE}" if count >= FOLDS else "[A-Za-z]"
-        plain = all(re.search(r"\d", match[1]) and re.search(after, match.string[match.end(1) :]) for match in matches)
-        if len(matches) == len(names) and count > 1 and (plain or count**2 >= len(names)):
-            found.append((count, pattern))
-    return min(found, key=lambda candidate: candidate[0])[1] if found else None
-
-
-def unnamed_patients(split: Split, cases: Sequence[Case]) -> list[Problem]:
-    """A warning if nothing gives the patients, yet the names plainly show one on both sides of a fold."""
-    names = [case.name for case in cases]
-    if not (split and any(case.group is None for case in cases) and (pattern := apparent_pattern(names))):
+def parted(split: Split, families: Mapping[str, str]) -> list[Problem]:
+    """A note on the validation cases whose patient or image is also on the training side of their fold."""
+    pairs = []
+    for fold in split:
+        trained = {families[name]: name for name in fold["train"]}
+        pairs += [(name, trained[families[name]]) for name in fold["val"] if families[name] in trained]
+    if not pairs:
         return []
-    keys: dict[str, str | None] = {name: match[1] for name in names if (match := re.search(pattern, name))}
-    if not (leaked := leaks(split, keys, "", "")):
-        return []
-    example = [name for name in names if keys[name] == keys[leaked[0].case]]
     message = (
-        f"names such as {example[0]} and {example[1]} seem to share a patient. That puts "
-        f"{counted(len(leaked), 'patient')} on both sides of a fold, so scores will be too good. "
-        f"{'Correct the given split, or drop it and pass' if split != nnunet_split(cases) else 'Pass'} "
-        f"--group_pattern {shlex.quote(pattern)}"
+        f"the split parts scans of one patient or copies of one image, such as {' and '.join(pairs[0])}, so "
+        f"{counted(len(pairs), 'validation case is', 'validation cases are')} left out of the scores. Put them in one "
+        "fold, or if such names are of different patients, say so with --group_pattern."
     )
     return [Problem("dataset", message, is_error=False)]
 

@@ -44,6 +44,8 @@ class Record:
     label_voxels: list[int] = field(default_factory=list)  # for each of `label_values`; the background has 0
     label_runs: list[list[int]] = field(default_factory=list)  # for each of them, its runs along each axis
     filled_shape: list[int] = field(default_factory=list)  # `cropped_shape`, without blank margins of any value
+    identity: str = ""  # the sorted digests of its channels, without blank ones, which any case may have
+    label_places: list[list[float]] = field(default_factory=list)  # for each of `label_values`; see `volumes.places`
 
     def volumes_ml(self, classes: Mapping[str, Sequence[int]]) -> dict[str, float]:
         counts = dict(zip(self.label_values or (), self.label_voxels, strict=False))
@@ -75,7 +77,7 @@ def measure(case: Case) -> Record:
     stored, image = parts[0], parts[0].oriented("RAS")
     channels = [part.oriented("RAS").array[0] for part in parts]
     box = nonzero_box(channels)
-    values, label_digest, labelled, voxels, runs = None, "", None, [], []
+    values, label_digest, labelled, voxels, runs, places = None, "", None, [], [], []
     doubts = {"image": headers.doubt_about(stored.header, stored.shape)}
     if case.label:
         label = images.read_label(case.label)
@@ -94,9 +96,13 @@ def measure(case: Case) -> Record:
         voxels = [counts[value] for value in values]
         starts = [volumes.count_runs(_inside(array, label_box), axis) for axis in (2, 1, 0)]
         runs = [[along[value] for along in starts] for value in values]
+        places = volumes.places(array, label_box, values, image.spacing)
         if (mask := _inside(array, label_box) > 0).any():
             labelled = [_inside(channel, label_box)[mask] for channel in channels]
     samples = labelled or (part[part != 0] for part in (_inside(channel, box) for channel in channels))
+    digest, lowest = _digest(channels, box, np.float32), [channel.min() for channel in channels]
+    filled = [channel for channel, low in zip(channels, lowest, strict=True) if channel.max() > low]
+    digests = {_digest([one], nonzero_box([one]), np.float32) if channels[1:] else digest for one in filled}
     return Record(
         shape=list(image.shape),
         cropped_shape=[stop - start for start, stop in box],
@@ -104,8 +110,8 @@ def measure(case: Case) -> Record:
         intensity=[_intensity(sample) for sample in samples],
         has_foreground=labelled is not None,
         not_finite=not_finite,
-        image_digest=_digest(channels, box, np.float32),
-        minimum=min(float(np.float32(channel.min())) for channel in channels),
+        image_digest=digest,
+        minimum=float(np.float32(min(lowest))),
         label_values=values,
         label_digest=label_digest,
         affine=image.affine[:3].tolist(),
@@ -114,6 +120,8 @@ def measure(case: Case) -> Record:
         label_voxels=voxels,
         label_runs=runs,
         filled_shape=[stop - start for start, stop in images.filled_box(channels, box)],
+        identity=" ".join(sorted(digests)),
+        label_places=places,
     )
 
 

@@ -37,6 +37,23 @@ def count_runs(mask: np.ndarray, axis: int) -> Counter[int]:
     return count(planes[0]) + count(planes[1:], where=planes[1:] == planes[:-1]) if len(planes) > 1 else count(mask)
 
 
+def places(mask: np.ndarray, box: list[list[int]], values: list[int], spacing: Sequence[float]) -> list[list[float]]:
+    """For each of the sorted `values` but 0, its centre from the image's, then its deviation along each axis, in mm."""
+    inner = mask[tuple(slice(*side) for side in box)]
+    profiles = [np.zeros((len(values), side)) for side in inner.shape]
+    for z in range(inner.shape[2]):
+        x, y = np.nonzero(inner[..., z])
+        kinds = np.searchsorted(values, inner[x, y, z])
+        for profile, along in zip(profiles, (x, y, z), strict=True):
+            profile += np.bincount(kinds * profile.shape[1] + along, minlength=profile.size).reshape(profile.shape)
+    centres, deviations = [], []
+    for profile, (start, stop), side, step in zip(profiles, box, mask.shape, spacing, strict=True):
+        weights, mm = profile / profile.sum(1, keepdims=True).clip(1), (np.arange(start, stop) - (side - 1) / 2) * step
+        centres.append(weights @ mm)
+        deviations.append(np.sqrt((weights @ mm**2 - centres[-1] ** 2).clip(0) + step**2 / 12))
+    return list(np.array([*centres, *deviations]).T.round(4).tolist())
+
+
 def classes_in(counts: Counts, labels: Labels) -> dict[str, list[int]]:
     """The labels' classes, and one for each value that none of them has, as post-processing may leave."""
     named = {value for members in labels.classes.values() for value in members}

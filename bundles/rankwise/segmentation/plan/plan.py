@@ -20,6 +20,7 @@ FORMAT_VERSION = 3
 IMPORTED_FIELDS = {"window_placement": "centred", "largest_component": None, "imported": None}
 AS_STORED = ("any", "unknown")  # orientations that turn nothing: the training files had several, or nobody has said
 WINNING_OPTIONS = ("global_batch_size", "patch_size", "mirror_axes")  # over the fields of their names
+PRIVATE_DATA = ("planning", "seen")
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 
 
@@ -106,9 +107,9 @@ class Plan:
             return plan.with_network(legacy_merging=given["legacy_merging"])
         return plan
 
-    def without_planning(self) -> "Plan":
-        """Without what only its own run needs, to resume. A user's rules may have put local paths there."""
-        return replace(self, data={name: value for name, value in self.data.items() if name != "planning"})
+    def for_sharing(self) -> "Plan":
+        """Without `planning`, which may hold local paths, and `seen`, which tells whether a scan was trained on."""
+        return replace(self, data={name: value for name, value in self.data.items() if name not in PRIVATE_DATA})
 
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -1,8 +1,6 @@
 """Choosing the job's plan: from the data, from a file, or from beside the weights."""
 
 import logging
-import re
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +10,13 @@ import numpy as np
 
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
-from rankwise.segmentation.data import checks, headers, volumes
+from rankwise.segmentation.data import checks, headers, seen, volumes
 from rankwise.segmentation.data.data import Data, Expected, Inspection
 from rankwise.segmentation.data.images import axis_order, read_volume
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.networks.weights import Weights, read_weights
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import chain, finetuning, presets, resuming, storage, trust
+from rankwise.segmentation.plan import chain, finetuning, mirroring, presets, resuming, storage, trust
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.wording import plain_name
 
@@ -33,18 +31,6 @@ class Rules(Protocol):
     def without_data(self, weights: Weights | None = None) -> Plan: ...
 
     def adopt(self, plan: Plan, weights: Weights, source: Plan | None) -> Plan: ...
-
-
-def sided(names: Iterable[str]) -> list[str]:
-    """The names that say left or right, or differ from another in just an l and an r, as lkid and rkid do."""
-    spaced = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).lower().strip() for name in names}
-    found = set()
-    for name in spaced.values():
-        if re.search(r"\b(left|right)|(left|right)$", name) and not name.endswith(("bright", "cleft")):
-            found.add(name)
-        if twins := {re.sub(pattern, "r", name) for pattern in (r"^l", r"l$", r"\bl\b")} & {*spaced.values()} - {name}:
-            found |= {name, *twins}
-    return [name for name in spaced if spaced[name] in found]
 
 
 def checkpoints(options: Options) -> list[str]:
@@ -75,16 +61,19 @@ class Planner:
     @property
     def expected(self) -> Expected:
         """What the model asks of the data. Nothing, while the plan is yet to be made from that."""
+        options, is_training = self.options, self.task == "train"
+        weights = [options.pretrained] if is_training and not self._is_hosted else checkpoints(options)
+        known = {entry for path in weights if path and self.task != "inference" for entry in seen.by(path)}
         if self._is_hosted:
-            return Expected(self.plan().channels, self.plan().labels)
-        if self.task == "train" and not self.options.plan:
-            return Expected()
+            return Expected(self.plan().channels, self.plan().labels, seen=known)
+        if is_training and not options.plan:
+            return Expected(seen=known)
         plan, is_stored = self._on_disk
-        expected = Expected(plan.channels, plan.labels if is_stored else None)
-        split = Path(checkpoints(self.options)[0]).parent.parent / "split.json"
+        expected = Expected(plan.channels, plan.labels if is_stored else None, seen=known)
+        split = Path(checkpoints(options)[0]).parent.parent / "split.json"
         fold = plan.data.get("fold", 0)
         if plan.imported:  # it comes without its split
-            fold = plan.imported.get("fold", 0) if self.options.split else "all"
+            fold = plan.imported.get("fold", 0) if options.split else "all"
         return replace(expected, split=split, fold=fold) if self.task == "evaluate" else expected
 
     def plan(self) -> Plan:
@@ -122,9 +111,6 @@ class Planner:
         self._plan, self._is_prepared = plan, True
         if doubt := storage.doubt_about_model(plan):
             logger.warning("%s", doubt)
-        if plan.imported and self.task == "evaluate" and self.data.fold == "all":
-            remedy = "If this is its training data, pass nnU-Net's splits_final.json as --split."
-            logger.warning("Every case is scored, and an imported model does not say which it has seen. %s", remedy)
         schemes = [rule["scheme"] for rule in plan.normalization]
         summary = "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s."
         logger.info(summary, plan.spacing_text, plan.patch_size, schemes, plan.mirror_axes)
@@ -178,12 +164,13 @@ class Planner:
 
     def _from_data(self, found: Inspection) -> Plan:
         plan = self.rules.from_data(found)
-        if not (plan.labels and (names := sided(plan.labels.classes))):
-            return plan
-        if self.options.mirror_axes == "auto":
-            remedy = "To mirror all the same, pass --mirror_axes 0,1,2."
-            logger.info("The class names %s look sided, so nothing is mirrored left to right. %s", names, remedy)
-        return replace(plan, mirror_axes=[axis for axis in plan.mirror_axes if plan.orientation[axis] not in "RL"])
+        unsafe = mirroring.unsafe_axes(plan.labels, found.records.values()) if plan.labels else {}
+        order = axis_order("RAS", plan.orientation)
+        for axis in plan.mirror_axes if self.options.mirror_axes == "auto" else ():
+            if order[axis] in unsafe:
+                message = "Nothing is mirrored %s, since %s. To mirror all the same, pass --mirror_axes 0,1,2."
+                logger.info(message, mirroring.DIRECTIONS[order[axis]], unsafe[order[axis]])
+        return replace(plan, mirror_axes=[axis for axis in plan.mirror_axes if order[axis] not in unsafe])
 
     def _with_pretrained(self, plan: Plan, source: Plan | None) -> Plan:
         path = self.options.pretrained
@@ -248,4 +235,6 @@ class Planner:
                 for name, record in records.items()
             ]
             data["volumes_ml"] = volumes.ranges(sizes)
+        if self.task == "train":
+            data["seen"] = self.data.seen_after_training()
         return data

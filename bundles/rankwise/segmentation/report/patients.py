@@ -6,7 +6,7 @@ from pathlib import Path
 from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.reading import read_json
-from rankwise.segmentation.data import splits
+from rankwise.segmentation.data import kinship
 from rankwise.segmentation.data.listing import Case
 from rankwise.wording import counted
 
@@ -20,14 +20,14 @@ def of_cases(cases: Iterable[Case], names: Collection[str]) -> Patients:
     groups: dict[str, list[str]] = {}
     for case in cases:
         if case.group is not None and case.name in names:
-            groups.setdefault(case.group, []).append(case.name)
+            groups.setdefault(kinship.plain_id(case.group), []).append(case.name)
     return sorted(map(sorted, groups.values()))
 
 
 def by_pattern(names: Collection[str], pattern: str | None) -> Patients:
-    """As the option `group_pattern` has it. None knows only BraTS names."""
+    """As the option `group_pattern` has it. With None, as the names plainly show."""
     cases = [Case(name, []) for name in names]
-    splits.assign_groups(cases, pattern)
+    kinship.assign_patients(cases, pattern)
     return of_cases(cases, {*names})
 
 
@@ -37,8 +37,7 @@ def find(names: Sequence[str], recorded: Patients, pattern: str | None = None) -
     recorded = [group for group in recorded if not wanted.isdisjoint(group)]
     if pattern or not recorded:
         recorded = by_pattern(names, pattern)
-        if not (pattern or recorded) and (pattern := splits.apparent_pattern(names)):
-            recorded = by_pattern(names, pattern)
+        pattern = pattern or kinship.apparent_pattern(names)
         how = f"found in their names by the pattern {pattern}" if pattern else "found in their BraTS names"
     patients = {name: {name} for name in names}
     for group in recorded:  # those of several runs may overlap

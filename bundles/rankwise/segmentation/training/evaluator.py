@@ -1,6 +1,5 @@
 """Evaluators of whole cases."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,14 +18,13 @@ from rankwise.core.engine.metrics import plain
 from rankwise.core.ranks import world
 from rankwise.errors import UserError
 from rankwise.segmentation.data.listing import Problem
-from rankwise.segmentation.plan.planner import Planner
+from rankwise.segmentation.networks.weights import read_weights
+from rankwise.segmentation.plan.planner import Planner, checkpoints
 from rankwise.segmentation.predict import zoo
 from rankwise.segmentation.predict.predictor import Predictor
 from rankwise.segmentation.report.scores import SUMMARY_FIELDS
 from rankwise.segmentation.sampling.cases import CaseLoader
 from rankwise.segmentation.training.case_list import CaseList
-
-logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, Any] | None
 
@@ -38,6 +36,15 @@ def direction(is_better: Callable[[float, float], bool]) -> int:
     if answers not in ({(True, False)}, {(False, True)}):
         raise UserError("metric_cmp_fn must always prefer the higher value, or always the lower: $lambda a, b: a < b.")
     return 1 if answers == {(True, False)} else -1
+
+
+def _refuse_other_weights(network: nn.Module, paths: Sequence[str]) -> None:
+    theirs, ours = read_weights(paths[0]).tensors, network.state_dict()
+    if paths[1:] or not all(name in theirs and theirs[name].equal(value.cpu()) for name, value in ours.items()):
+        raise UserError(
+            f"The network does not have the weights of {', '.join(paths)}, since no handler has loaded them. "
+            'Keep {"_target_": "rankwise.CheckpointLoader"} among the handlers (a key that starts with + appends).'
+        )
 
 
 class EvaluationEvents(EventEnum):
@@ -173,7 +180,7 @@ class MaskEvaluator(CaseEvaluator):
         job, networks = self.job, [self.network, *self.other_networks]
         loads = any("CheckpointLoader" in type(handler).__name__ for handler in self.handlers)
         if not (loads or job.hosted or job.task == "train"):
-            logger.warning("No handler is a CheckpointLoader, so the option checkpoint gives the network no weights.")
+            _refuse_other_weights(self.network, checkpoints(job.options))
         self.predictor = Predictor(
             *(self.plan, networks, self.loader.preprocessing, self.inferer, self.restore, job.device, job.precision),
             *(self.mirror_axes, job.options.output_coding, job.options.cpu_kernels),
