@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data import splits
 from rankwise.segmentation.data.images import ITK_READERS
 from rankwise_tools import leftovers
 from rankwise_tools.convert import credit, sources, summary, workers
@@ -69,12 +68,7 @@ class Conversion:
         self._check_patients()
 
     def _check_patients(self) -> None:
-        titles = {self.dataset.names[choice]: choice.examination for choice in self.choices}
-        patients: dict[str, str | None] = {name: examination.patient for name, examination in titles.items()}
-        split = self.dataset.split(self.choices)
-        for leak in splits.leaks(split, patients, "its patient is that of", "Put both in one fold."):
-            self.findings.warn(titles[leak.case].title, leak.message)
-        for patient in {str(patient) for patient in patients.values() if len(str(patient)) > 3}:
+        for patient in {one.examination.patient for one in self.choices if len(one.examination.patient) > 3}:
             for name in (*self.classes.names, *self.channels):
                 if re.search(rf"(?<![^\W_]){re.escape(patient)}(?![^\W_])", name, re.I):
                     raise UserError(

@@ -74,7 +74,7 @@ def _patterns_for(names: Sequence[str]) -> list[str]:
 
 def apparent_pattern(names: Sequence[str]) -> str | None:
     """A `group_pattern` for names that plainly show that some share a patient."""
-    found = []
+    found: list[tuple[bool, int, int, str]] = []
     for pattern in (*_patterns_for(names), *UP_TO_A_NUMBER):
         matches = [match for match in map(re.compile(pattern).search, names) if match]
         count = len({plain_id(match[1]) for match in matches})
