@@ -164,13 +164,14 @@ def test_an_old_plan_trains(root, tmp_path):
 
 def test_an_old_imported_plan_gives_nnunets_masks(tmp_path):
     shutil.unpack_archive(harness.TESTS / "nnunet_models.zip", tmp_path)
-    import_model(str(tmp_path / runs.NNUNET), str(tmp_path / "run"), folds="0")
+    import_model(str(tmp_path / runs.NNUNET), str(tmp_path / "run"), folds="0", storage_order="any")
     (tmp_path / "run/models/plan.json").write_text(json.dumps(RECORDED["plans"]["imported_4877515"]))
     with pytest.warns(UserWarning, match="storage order"):
         predictor = Predictor.load(tmp_path / "run", "cpu", "fp32")
     expected = runs.masks(tmp_path / "masks/plain")
     channels = {name: sorted(tmp_path.glob(f"images/Dataset001_Thick/{name[:5]}_*")) for name in expected}
-    found = {name: predictor.predict(files).get_fdata() for name, files in channels.items()}
+    with pytest.warns(UserWarning, match="wrong unless the training files had its storage order, LPS"):
+        found = {name: predictor.predict(files).get_fdata() for name, files in channels.items()}
     assert runs.share_that_differs(found, expected) <= runs.MASK_TOLERANCE
 
 

@@ -107,11 +107,16 @@ def test_a_packed_bundles_settings_apply_as_in_its_command(bundle, folds, tmp_pa
         np.testing.assert_array_equal(values(Predictor.load(model).predict(tmp_path / "a.nii.gz")), expected)
 
 
-def test_a_bundle_that_asks_for_mirroring_says_so(bundle):
-    edit(bundle / "configs/inference.json", tta=True, mirror_axes=[1])
-    with pytest.warns(UserWarning, match="Pass tta=True"):
-        assert Predictor.load(bundle).flips == [()]
-    assert Predictor.load(bundle, tta=True).flips == [(), (3,)]
+def test_a_bundle_that_asks_for_mirroring_gets_it(bundle, tmp_path):
+    edit(bundle / "configs/inference.json", tta=True, mirror_axes=[1], amp=False, **{"inferer#overlap": 0.25})
+    nib.save(NIFTI.__class__(IMAGE, AFFINE), tmp_path / "a.nii.gz")
+    harness.start("inference", tmp_path / "a.nii.gz", tmp_path / "out", bundle=bundle).succeed()
+    expected, predictor = values(nib.load(tmp_path / "out/a.nii.gz")), Predictor.load(bundle)
+    assert (predictor.flips, predictor.precision, predictor.inferer.overlap) == ([(), (3,)], "fp32", 0.25)
+    np.testing.assert_array_equal(values(predictor.predict(NIFTI)), expected)
+    assert not np.array_equal(values(Predictor.load(bundle, tta=False).predict(NIFTI)), expected)
+    edit(bundle / "configs/inference.json", **{"evaluator#mirror_axes": [0], "options#precision": "bf16", "amp": None})
+    assert (Predictor.load(bundle).flips, Predictor.load(bundle).precision) == ([(), (2,)], "bf16")
 
 
 @pytest.mark.parametrize("id", ["postprocessing", "preprocessing", "inferer"])
@@ -135,8 +140,12 @@ def test_brats_channels_are_put_in_the_models_order(plan, tmp_path):
     arrays, affine = {name: values(nib.load(path)) for name, path in files.items()}, nib.load(files["t2f"]).affine
     unnamed = [nib.Nifti1Image(array, affine) for array in arrays.values()]
     as_decathlon = nib.Nifti1Image(np.stack([arrays[name] for name in ("t2f", "t1n", "t1c", "t2w")], -1), affine)
-    for given in (files["t2f"].parent, sorted(files.values()), unnamed, as_decathlon):
+    for given in (files["t2f"].parent, sorted(files.values()), unnamed):
         np.testing.assert_array_equal(values(predictor.predict(given)), expected)
+    with pytest.raises(UserError, match="nothing names its channels"):
+        predictor.predict(as_decathlon)
+    predictor.modality = ["FLAIR", "T1", "T1ce", "T2"]
+    np.testing.assert_array_equal(values(predictor.predict(as_decathlon)), expected)
     assert not np.array_equal(values(predictor.predict(unnamed[::-1])), expected)
     np.testing.assert_array_equal(values(predictor.probabilities(unnamed))[..., 2] > 0.5, expected == 4)
 

@@ -13,12 +13,10 @@ from rankwise.limits import MOST_VALUES
 from rankwise.segmentation.data import checks, headers, seen, volumes
 from rankwise.segmentation.data.data import Data, Expected, Inspection
 from rankwise.segmentation.data.images import axis_order, read_volume
-from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.networks.weights import Weights, read_weights
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import chain, finetuning, mirroring, presets, resuming, storage, trust
+from rankwise.segmentation.plan import chain, finetuning, mirroring, naming, presets, resuming, storage, trust
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.wording import plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -190,17 +188,9 @@ class Planner:
         if self.task == "inference":
             return plan
         labels = self.data.checked.labels  # the model's outputs, in the data's values
-        if plan.labels and labels and not (is_stored or plan.labels.coding):
-            labels = self._for_bare_weights(plan.labels, labels)
+        if plan.labels and labels and not is_stored:
+            labels = naming.for_bare_weights(plan.labels, labels, self.options)
         return replace(plan, labels=labels)
-
-    @staticmethod
-    def _for_bare_weights(published: Labels, theirs: Labels) -> Labels:
-        """Weights with no plan are the published ones if the data has just their classes. Else they may be anyone's."""
-        if {*map(plain_name, published.classes)} == {*map(plain_name, theirs.classes)}:
-            return published.matched(theirs, [*theirs.values, *filter(None, [theirs.ignore])])
-        logger.warning("No plan names the weights' outputs, so they are taken to be %s, in order.", [*theirs.classes])
-        return theirs
 
     def _describe_data(self, plan: Plan) -> dict[str, Any]:
         records = self.data.checked.records

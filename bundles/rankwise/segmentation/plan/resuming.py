@@ -14,7 +14,10 @@ from rankwise.segmentation.data.data import Inspection
 from rankwise.segmentation.options import Options, models_dir
 from rankwise.segmentation.plan.plan import WINNING_OPTIONS, Plan
 
-OPTIONS = ("preset", "gpu_memory_gb", "quick_plan", "feature_size", "legacy_merging", "modality", *WINNING_OPTIONS)
+OPTIONS = (
+    *("preset", "gpu_memory_gb", "quick_plan", "feature_size", "legacy_merging", "modality", *WINNING_OPTIONS),
+    *("weights_channels", "weights_classes"),
+)
 
 
 def inputs_of(options: Options, rules: object, found: Inspection) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from rankwise.segmentation.plan.plan import Plan
 logger = logging.getLogger(__name__)
 
 
-def item_of(image: Any, plan: Plan) -> dict[str, Any]:
+def item_of(image: Any, plan: Plan, modality: list[str] | None = None) -> dict[str, Any]:
     """A file or folder is understood as the command understands it. A list is in order, unless names say otherwise."""
     is_list = isinstance(image, list | tuple)
     parts = list(image) if is_list else [image]
@@ -38,6 +38,8 @@ def item_of(image: Any, plan: Plan) -> dict[str, Any]:
         listing = Listing("one image", [Case("The image", names)])
     else:
         listing = layouts.discover(os.path.abspath(names[0]), None, labelled=False, for_inference=True)
+    if modality:
+        listing.description = {**listing.description, "channel_names": modality}
     if plan.in_channels == 1:
         layouts.split_numbered_cases(listing)
     if plan.labels and plan.labels.coding:
@@ -47,7 +49,7 @@ def item_of(image: Any, plan: Plan) -> dict[str, Any]:
     for problem in listing.problems:
         if problem.is_error:
             raise UserError(str(problem))
-        logger.warning("%s", problem.message.replace("set --modality", f"give a list of {plan.channels}"))
+        logger.warning("%s", problem.message)
     if len(listing.cases) != 1:
         raise UserError(f"{names[0]} holds {len(listing.cases)} cases. Give one at a time, or use inference.json.")
     return listing.cases[0].item() | ({"image": sources} if in_memory else {})

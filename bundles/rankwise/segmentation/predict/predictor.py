@@ -57,6 +57,7 @@ class Predictor:
         networks: their logits are averaged. They are on `device` already.
         mirror_axes: also average over all mirrorings along these.
         output_coding: the BraTS coding of the masks, if not the training data's.
+        modality: the names of the channels in a file or a folder.
     """
 
     def __init__(
@@ -71,13 +72,14 @@ class Predictor:
         mirror_axes: Sequence[int] = (),
         output_coding: str = "auto",
         cpu_kernels: bool = True,
+        modality: list[str] | None = None,
     ) -> None:
         if plan.labels is None:
             raise UserError("This is a pre-trained encoder, which predicts nothing. Fine-tune it first.")
         self.plan, self.labels, self.networks = plan, plan.labels, list(networks)
         if isinstance(inferer, SlidingWindow) and plan.window_placement == "nnunet":
             inferer.placement = plan.window_placement  # also in one that was not built from the plan
-        self.preprocessing, self.inferer = preprocessing, inferer
+        self.preprocessing, self.inferer, self.modality = preprocessing, inferer, modality
         is_wrapped = isinstance(postprocessing, Postprocessing)
         self.postprocessing: Any = postprocessing if is_wrapped else Postprocessing(postprocessing, plan)
         self.device, self.precision, self.output_coding = device, precision, output_coding
@@ -93,7 +95,7 @@ class Predictor:
         model: Model | Sequence[Model],
         device: str | torch.device = "auto",
         precision: str = "auto",
-        tta: bool = False,
+        tta: bool | None = None,
         *,
         cpu_kernels: bool = True,
         trust_code: bool = False,
@@ -101,11 +103,11 @@ class Predictor:
         """Read a run's folder, a `model.pt`, a packed bundle or a cross-validation. A list of them is an ensemble.
 
         Args:
-            tta: average over mirrorings, for up to 8 times the work.
+            tta: average over mirrorings, for up to 8 times the work. Left out, as the model's own command does.
             cpu_kernels: False leaves the network with torch's own kernels.
             trust_code: import the modules that come with the model, or that its run names.
         """
-        arguments = {"device": str(device), "precision": precision, "tta": tta, "trust_code": trust_code}
+        arguments = {"device": str(device), "precision": precision, "tta": tta or False, "trust_code": trust_code}
         for name, value in arguments.items():
             stored.checked(name, value)
         resources.refuse_unusable_gpus(device)
@@ -113,8 +115,8 @@ class Predictor:
         with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
             paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
             plans, networks = zip(*(_read(path, settings, trust_code) for path in paths), strict=True)
-        if settings.get("tta") and not tta:
-            warnings.warn("This model's own command predicts with tta. Pass tta=True for the same masks.", stacklevel=2)
+        tta = settings.get("tta") if tta is None else tta
+        precision = settings.get("precision", "auto") if precision == "auto" else precision
         plan = plans[0]
         if doubt := storage.doubt_about_model(plan):
             warnings.warn(doubt, stacklevel=2)
@@ -128,7 +130,8 @@ class Predictor:
             resources.native_precisions(device)[0] if precision == "auto" else precision,
             plan.mirror_axes if tta else (),
             settings.get("output_coding", "auto"),
-            stored.checked("cpu_kernels", cpu_kernels),
+            stored.checked("cpu_kernels", cpu_kernels) and settings.get("cpu_kernels", True),
+            settings.get("modality"),
         )
 
     def predict(self, image: Image | Sequence[Image], *, cine: bool = False) -> nib.Nifti1Image:
@@ -161,7 +164,7 @@ class Predictor:
             raise
 
     def _preprocess(self, image: Any, cine: bool = False) -> dict[str, Any]:
-        item = item_of(image, self.plan)
+        item = item_of(image, self.plan, self.modality)
         case = {**(frames.preprocessed(item, self.preprocessing) if cine else self.preprocessing(item)), "source": item}
         if doubt := self.doubt_about(case):
             warnings.warn(f"{item['name']}: {doubt}", stacklevel=3)

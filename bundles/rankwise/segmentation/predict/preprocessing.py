@@ -12,7 +12,7 @@ from monai.transforms import Compose
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.datasets import is_random
 from rankwise.errors import UserError
-from rankwise.segmentation.plan import chain
+from rankwise.segmentation.plan import chain, storage
 from rankwise.segmentation.plan.build import build_transform
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.predict.steps import Step, TrainingStep, name_of
@@ -43,6 +43,7 @@ class Preprocessing(Compose):
         for step in self.steps:
             if isinstance(step, LoadCased):  # however the config has built it
                 step.unitless_spacing = plan.usual_raw_spacing
+                step.turns_unoriented = not storage.ignores_orientation(plan)
         super().__init__(list(_adapted(self.steps)), **options)
 
     @classmethod
@@ -137,7 +138,7 @@ def _states(steps: Sequence[Callable]) -> list[str]:
     for index, step in enumerate(steps):
         if isinstance(step, LoadCased):
             step = copy.copy(step)
-            step.unitless_spacing = None
+            step.unitless_spacing, step.turns_unoriented = None, True
         with suppress(fingerprint.NoFingerprint):
             states[index] = fingerprint.of_transforms(step)
     return states

@@ -15,6 +15,7 @@ from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES, memory_for
 from rankwise.segmentation.data import headers, images
 from rankwise.segmentation.data.labels import Labels
+from rankwise.segmentation.plan import storage
 from rankwise.segmentation.plan.chain import PLANNED
 from rankwise.segmentation.plan.plan import AS_STORED, Plan
 from rankwise.segmentation.transforms import grid, resample
@@ -76,6 +77,7 @@ class LoadCased(_Planned):
         self.orientation = orientation
         self.crop = crop
         self.unitless_spacing: float | None = None  # the plan's, which `Preprocessing` sets
+        self.turns_unoriented = True  # likewise
 
     @_naming_the_case
     def __call__(self, data: Mapping[str, Any]) -> Item:
@@ -87,7 +89,8 @@ class LoadCased(_Planned):
                 f"{data['image']} has {counted(len(parts), 'channel')}, but the model takes {self.channels}. "
                 f"Give it the channels of the training data.{cine if len(parts) > files == self.channels else ''}"
             )
-        orientation = parts[0].axcodes if self.orientation in AS_STORED else self.orientation
+        stays = self.orientation in AS_STORED or (storage.is_unoriented(parts[0]) and not self.turns_unoriented)
+        orientation = parts[0].axcodes if stays else self.orientation
         stored, image = parts[0], parts[0].oriented(orientation)
         channels = [part.oriented(orientation).array[0] for part in parts]
         box = nonzero_box(channels) if self.crop else [[0, size] for size in image.shape]
