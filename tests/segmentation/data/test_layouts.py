@@ -227,7 +227,6 @@ def test_a_list_beside_folders_keeps_its_test_cases_out(files, tmp_path):
     ("name", "text", "message"),
     [
         ("cases.csv", "image,label,split\n,,(train or test)\n" + ROWS, "Line 2 of .*cases.csv names no image"),
-        ("cases.csv", "scan,truth,split\n" + ROWS, "no column named image"),
         ("cases.csv", "image,label,subset\n" + ROWS, "'subset' .* marks test rows"),
         ("cases.csv", "image,label,mask\na.nii,b.nii,c.nii\n", "two labels, b.nii and c.nii"),
         ("cases.json", JSON[:-1] + ",}", "cases.json is not valid JSON"),
@@ -243,15 +242,18 @@ def test_a_faulty_list_beside_folders_stops_the_run(name, text, message, tmp_pat
 def test_files_that_were_not_used_are_named(tmp_path):
     files = {"ages.csv": "file,age\na.nii,3", "notes.json": "[" * 100_000, "sides.csv": "case,split\nb,test"}
     listing = folders_with(tmp_path, files | {"README.txt": "image, label"})
-    assert listing.source == "images/ and labels/ (not used: ages.csv, notes.json, sides.csv)"
-    (problem,) = listing.problems
-    assert not problem.is_error and "sides.csv may split" in problem.message
+    assert listing.source == "images/ and labels/, split by sides.csv (not used: ages.csv, notes.json)"
+    assert [case.name for case in listing.cases] == ["a"] and not listing.problems
 
 
-def test_a_second_list_and_an_unknown_section_get_a_warning(tmp_path):
-    listing = folders_with(tmp_path, {"dataset.json": json.dumps({"training": [A], "val": [B]}), "more.csv": TABLE})
-    section, second = listing.problems
-    assert "under 'val'" in section.message and "more.csv may list" in second.message
+def test_a_section_that_would_hold_cases_out_must_have_a_known_name(tmp_path):
+    (problem,) = folders_with(tmp_path, {"dataset.json": json.dumps({"training": [A], "val": [B]})}).problems
+    assert problem.is_error and "under 'val'" in problem.message
+
+
+def test_a_second_list_gives_its_test_rows(tmp_path):
+    listing = folders_with(tmp_path, {"dataset.json": json.dumps({"training": [A, B]}), "more.csv": TABLE})
+    assert [case.name for case in listing.cases] == ["a"] and not listing.problems
 
 
 BRATS = [f"p/p_{kind}.nii" for kind in ("flair", "t1", "t1ce", "t2", "seg")]

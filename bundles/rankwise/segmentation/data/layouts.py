@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.reading import read_json
-from rankwise.segmentation.data import brats, unconverted
+from rankwise.segmentation.data import beside, brats, unconverted
 from rankwise.segmentation.data.listing import (
     CHANNEL_NUMBER,
     Case,
@@ -25,10 +25,11 @@ from rankwise.segmentation.data.listing import (
     two_files,
     visible,
 )
-from rankwise.segmentation.data.lists import SECTIONS, WORKBOOKS, looks_like, read_list
+from rankwise.segmentation.data.lists import SECTIONS, WORKBOOKS, is_list, part_in, read_list
 
-IMAGE_FOLDERS = ("imagestr", "images", "img", "image")
-LABEL_FOLDERS = ("labelstr", "labels", "label", "masks", "segmentations")
+IMAGE_FOLDERS = ("imagestr", "images", "img", "image", "imagetr")
+TEST_FOLDERS = ("imagests", "imagets", "imageste", "imagete", "imagestest")
+LABEL_FOLDERS = ("labelstr", "labels", "label", "masks", "segmentations", "labeltr")
 FOLDER_OF_IMAGES = "a folder of images"
 MOST_NUMBERED_CHANNELS = 8
 # BTCV pairs img0001 with label0001, and many hospitals x_image with x_seg.
@@ -38,7 +39,15 @@ ROLE_IN_NAME = re.compile(rf"^{ROLE}[-_]?|[-_]{ROLE}$", re.I)
 DICOM_WITHOUT_SCAN = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.(481\.[35]|66|88)(?!\d)")
 
 
-def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_inference: bool = False) -> Listing:
+def discover(
+    dataset_dir: str | None,
+    datalist: str | None,
+    labelled: bool,
+    for_inference: bool = False,
+    has_split: bool = False,
+    begun: Path | None = None,
+) -> Listing:
+    """With `has_split`, the folds come from elsewhere. `begun` is the split of a run that is continued or evaluated."""
     if dataset_dir is None and datalist is None:
         raise UserError("No data was given. Pass --dataset_dir with the dataset's folder.")
     if dataset_dir is not None and not os.path.exists(dataset_dir):
@@ -55,23 +64,31 @@ def discover(dataset_dir: str | None, datalist: str | None, labelled: bool, for_
                 listing.description = {**_description(bases[0]), **listing.description}
         else:
             listing = _labelled(bases[0]) if labelled else _unlabelled(bases[0], for_inference)
-        if bases and bases[0].is_dir():
-            _note_unused(listing, bases[0], warn=labelled and datalist is None)
-            if not (listing.list_file or for_inference):
-                listing.tests = _tests_in(bases[0])
         if labelled:
             unconverted.refuse(listing, bases[0] if bases else Path(str(datalist)).parent)
+        if bases and bases[0].is_dir():
+            if not (listing.list_file or for_inference):
+                _add_tests(listing, bases[0])
+            _name_patients(listing)
+            if listing.cases and not (datalist or for_inference):
+                beside.follow(listing, bases[0], labelled, has_split, begun)
+            listing.unused = _unused(listing, bases[0])
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check dataset_dir.") from error
     if not listing.cases and not listing.problems:
         expected = "a dataset.json, images/ and labels/, or BraTS case folders" if labelled else "images"
         remedy = "List some there" if listing.list_file else f"Put {expected} in dataset_dir, or pass --datalist"
         raise UserError(f"Found no cases in {listing.list_file or dataset_dir}. {remedy}.")
+    _name_patients(listing)
+    listing.problems += [Problem("dataset", doubt, is_error=not (begun or for_inference)) for doubt in listing.doubts]
+    listing.cases.sort(key=lambda case: case.name)
+    return listing
+
+
+def _name_patients(listing: Listing) -> None:
     if isinstance(patients := listing.description.get("patients"), dict):
         for case in (case for case in listing.cases + listing.tests if case.group is None and case.name in patients):
             case.group = str(patients[case.name])
-    listing.cases.sort(key=lambda case: case.name)
-    return listing
 
 
 def _description(folder: Path) -> dict[str, Any]:
@@ -85,54 +102,54 @@ def _description(folder: Path) -> dict[str, Any]:
 
 
 def _subfolder(root: Path, names: tuple[str, ...]) -> Path | None:
-    folders = {path.name.lower(): path for path in visible(root) if path.name.lower() in names and path.is_dir()}
+    folders = {re.sub("[-_ ]", "", path.name.lower()): path for path in visible(root) if path.is_dir()}
     return next((folders[name] for name in names if name in folders), None)
 
 
-def _possible_lists(root: Path) -> list[Path]:
-    endings = (".json", ".csv", ".tsv", ".txt", *WORKBOOKS)
-    return [path for path in visible(root) if path.suffix.lower() in endings and not path.is_dir()]
-
-
-def _note_unused(listing: Listing, root: Path, warn: bool) -> None:
+def _unused(listing: Listing, root: Path) -> list[str]:
     used = {os.path.realpath(path) for path in (listing.list_file, listing.split_file) if path}
-    for path in _possible_lists(root):
-        kind = looks_like(path)
-        is_prose = path.suffix.lower() == ".txt" or path.name == "dataset.json"
-        if os.path.realpath(path) not in used and (kind or not is_prose):
-            listing.unused.append(path.name)
-            if warn and kind:
-                message = f"{path} may {kind} the cases but is not used, so what it holds out may be trained on."
-                remedy = "To use it, pass it as --datalist (a table needs image, label and split) or as --split."
-                listing.problems.append(Problem("dataset", f"{message} {remedy}", is_error=False))
+    tables = [path for path in visible(root) if path.suffix.lower() in (".json", ".csv", ".tsv", *WORKBOOKS)]
+    names = [path.name for path in tables if os.path.realpath(path) not in used and not path.is_dir()]
+    return [name for name in names if name not in ("dataset.json", *listing.followed)]
 
 
-def _tests_in(root: Path) -> list[Case]:
-    """For cases that are found in folders: those of imagesTs/, and those that any list beside them is testing on."""
-    folder, tests = _subfolder(root, ("imagests",)), []
-    with suppress(UserError, OSError):
-        tests += _images_below(folder) if folder else []
-    for path in _possible_lists(root):
-        if path.name == "dataset.json" or looks_like(path) == "list":
-            with suppress(UserError):
-                tests += read_list(path, [root], labelled=True).tests
-    return tests
+def _add_tests(listing: Listing, root: Path) -> None:
+    """For cases that are found in folders: those of imagesTs/, and those that dataset.json is testing on."""
+    try:
+        if folder := _subfolder(root, TEST_FOLDERS):
+            listing.tests += _images_below(folder)
+        if any(_description(root).get(key) for key in ("test", "testing")):
+            listing.tests += read_list(root / "dataset.json", [root], labelled=True).tests
+    except (UserError, OSError) as error:
+        cause = f"Cannot read {error.filename}: {error.strerror}." if isinstance(error, OSError) else error
+        listing.doubts.append(f"The test cases must be known, to keep them out of training. {cause}")
+
+
+def _from_lists(paths: list[Path], root: Path) -> Listing:
+    """One list, or one for each part, as train.csv and val.csv are. `beside` reads the test cases."""
+    parts = {part_in(path.stem): path for path in paths}
+    if paths[1:] and (len(parts) < len(paths) or None in parts or "training" not in parts):
+        raise UserError(f"{root} holds several lists of cases: {[p.name for p in paths]}. Pick one with --datalist.")
+    try:
+        listing = read_list(parts.get("training", paths[0]), [root], labelled=True)
+        if paths[1:] and "validation" in parts:
+            more = read_list(parts["validation"], [root], labelled=True)
+            listing.cases += [replace(case, fold="validation") for case in more.cases]
+            listing.problems += more.problems
+    except UserError as error:
+        raise UserError(f"{error} If it is no list of cases, move it out of dataset_dir.") from error
+    return listing
 
 
 def _labelled(root: Path) -> Listing:
     description = _description(root)
     images, labels = _subfolder(root, IMAGE_FOLDERS), _subfolder(root, LABEL_FOLDERS)
+    lists = list(filter(is_list, visible(root)))
+    is_held_out = all(part_in(path.stem) in ("validation", "test") for path in lists)
     if description.get("training") or isinstance(description.get("dataset"), dict):
         listing = read_list(root / "dataset.json", [root], labelled=True)
-    elif lists := [path for path in _possible_lists(root) if looks_like(path) == "list"]:
-        if len(lists) > 1:
-            raise UserError(
-                f"{root} holds several lists of cases: {[p.name for p in lists]}. Pick one with --datalist."
-            )
-        try:
-            listing = read_list(lists[0], [root], labelled=True)
-        except UserError as error:
-            raise UserError(f"{error} If it is no list of cases, move it out of dataset_dir.") from error
+    elif lists and not (is_held_out and images and labels):
+        listing = _from_lists(lists, root)
     elif images and labels:
         listing = _paired(images, labels)
     elif images:
@@ -228,12 +245,12 @@ def _unlabelled(root: Path, for_inference: bool) -> Listing:
         return Listing("one image", [Case(composed(stem(root)), [str(root)])], _description(root.parent.parent))
     if (listing := brats.find_case_folders(root, labelled=False)).cases:
         return listing
-    tests, images = _subfolder(root, ("imagests",)), _subfolder(root, IMAGE_FOLDERS)
+    tests, images = _subfolder(root, TEST_FOLDERS), _subfolder(root, IMAGE_FOLDERS)
     folders = [folder for folder in (tests, images) if folder and visible(folder)] or [root]
     cases = [case for folder in folders[: 1 if for_inference else None] for case in _images_below(folder)]
     if folders == [root] and image_files(root):  # loose files may lie beside DICOM folders
         series = [folder for folder in visible(root) if folder.is_dir() and _is_dicom_folder(folder)]
         cases += [Case(composed(folder.name), [str(folder)]) for folder in series]
     tell_apart(cases)
-    in_dataset = root.name.lower() in ("imagests", *IMAGE_FOLDERS)
+    in_dataset = root.name.lower() in (*TEST_FOLDERS, *IMAGE_FOLDERS)
     return Listing(FOLDER_OF_IMAGES, cases, _description(root) or (_description(root.parent) if in_dataset else {}))

@@ -53,7 +53,8 @@ class Listing:
     """`description` is the dataset's JSON file, if it has one, for its channel and label names.
 
     `tests` are the cases that the dataset keeps for testing. Their files need not exist. `columns` are the names of
-    a table's image columns, if it has several.
+    a table's image columns, if it has several. `followed` are the files beside the data that gave the split, and
+    `doubts` say why cases that are meant to be held out might not be.
     """
 
     layout: str
@@ -65,12 +66,15 @@ class Listing:
     unused: list[str] = field(default_factory=list)
     tests: list[Case] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
+    followed: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:
         """Where the cases came from, and which files beside them might have listed others."""
         names = ", ".join(self.unused[:10]) + (" and more" if self.unused[10:] else "")
-        return f"{self.layout} (not used: {names})" if names else self.layout
+        layout = f"{self.layout}, split by {', '.join(self.followed)}" if self.followed else self.layout
+        return f"{layout} (not used: {names})" if names else layout
 
     @property
     def channels(self) -> list[str] | None:

@@ -31,7 +31,7 @@ COLUMNS = {
     "fold": r"fold|split",
 }
 PARTS = {"train": "training", "training": "training", "val": "validation", "valid": "validation"}
-PARTS |= {"validation": "validation", "test": "test", "testing": "test"}
+PARTS |= {"validation": "validation", "test": "test", "testing": "test", "holdout": "test", "heldout": "test"}
 NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "-")
 SECTIONS = ("training", "validation", "test", "testing")
 WORKBOOKS = (".xlsx", ".xls", ".ods")
@@ -39,7 +39,7 @@ FILE_NAME = re.compile(r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd)\b", re.I)
 STRUCTURE = re.compile(r"(label|mask|seg)[\W_]+\w", re.I)
 
 
-def _start(path: Path) -> str:
+def start_of(path: Path) -> str:
     with open(path, "rb") as file:
         return file.read(2**20).replace(b"\0", b"").decode("ascii", "ignore").lower()
 
@@ -47,37 +47,41 @@ def _start(path: Path) -> str:
 def _headers(text: str) -> list[set[str | None]]:
     lines = [line for line in text.splitlines() if line.strip(",;\t| ")][:50]
     titles = [re.split(r"[,;\t|]", line.replace('"', "")) for line in lines if not FILE_NAME.search(line)]
-    return [{*map(_column, row)} for row in titles]
+    return [{*map(column_of, row)} for row in titles]
 
 
 def has_structures(path: Path) -> bool:
     """Whether this is a table with `label_<name>` columns."""
-    text = _start(path)
+    text = start_of(path)
     return bool(FILE_NAME.search(text)) and any(header >= {"image", "structure"} for header in _headers(text))
 
 
-def looks_like(path: Path) -> str | None:
-    """`list` or `split`, by a file's words alone, so that a fault in its syntax or encoding cannot hide what it is."""
-    if path.suffix.lower() not in WORKBOOKS and path.is_file():
-        text = _start(path)
-        if not text.strip() and path.suffix.lower() != ".txt":  # as a failed export leaves it
-            return "split"
-        has_files = FILE_NAME.search(text)
-        if path.suffix.lower() == ".json":
-            keys = set(re.findall(r"\b(image|label)[\"']?\s*:", text))
-            if re.search(r"\btraining\W*\{\W*(image|label)\b", text) or (
-                has_files
-                and (re.search(r"\btraining\W?\s*:\s*\[\s*[^\s\]]", text) or keys == {"image", "label"})
-                and "_target_" not in text
-            ):
-                return "list"
-        elif has_files or path.suffix.lower() != ".txt":
-            headers = _headers(text)
-            if any(header >= {"image", "label"} or (has_files and "fold" in header) for header in headers):
-                return "list"
-            if any("fold" in header for header in headers):
-                return "split"
-    return "split" if re.search(r"(?<![a-z])(test|split|fold|datalist)", path.stem.lower()) else None
+def is_list(path: Path) -> bool:
+    """By a file's words alone, so that a fault in its syntax or encoding cannot hide what it is."""
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".csv", ".tsv", ".txt") or not path.is_file():
+        return False
+    text = start_of(path)
+    has_files = FILE_NAME.search(text)
+    if suffix == ".json":
+        keys = set(re.findall(r"\b(image|label)[\"']?\s*:", text))
+        is_labelled = has_files and keys == {"image", "label"} and "_target_" not in text
+        return bool(is_labelled or re.search(r"\btraining\W*\{\W*(image|label)\b", text))
+    headers = _headers(text) if has_files or suffix != ".txt" else []
+    return any(header >= {"image", "label"} for header in headers)
+
+
+def words_in(name: str) -> list[str]:
+    spelt = re.sub(r"(?i)(hold|held)[-_ ]out", r"\1out", re.sub(r"(?i)trainval", "train_val", name))
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", spelt)]
+
+
+def part_in(name: str) -> str | None:
+    """The one part that the name of a file, folder or key has, as in val_ids, testset and imagesTs."""
+    if short := re.fullmatch(r"(?:image|label|mask)s?[-_ ]?(tr|va|ts|te)", name.lower()):
+        return {"tr": "training", "va": "validation"}.get(short[1], "test")
+    parts = {PARTS.get(re.sub("(set|list|data)$", "", word)) for word in words_in(name)} - {None}
+    return parts.pop() if len(parts) == 1 else None
 
 
 def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bool = False) -> Listing:
@@ -94,8 +98,8 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
         entries = _json_entries(description, path)
     else:
         entries = read_table(path)
-    tests = [entry for entry in entries if _fold(entry.get("fold"), path) == "test"]
-    others = [entry for entry in entries if _fold(entry.get("fold"), path) != "test"]
+    tests = [entry for entry in entries if fold_of(entry.get("fold"), path) == "test"]
+    others = [entry for entry in entries if fold_of(entry.get("fold"), path) != "test"]
     chosen = others if labelled else (tests or others) if prefer_test else entries
     listing = listing_of(chosen, bases, labelled, path)
     if not (labelled or prefer_test):  # many downloads list test images, but lack them
@@ -109,7 +113,10 @@ def read_list(path: Path, bases: Sequence[Path], labelled: bool, prefer_test: bo
     for key, part in description.items():
         if key not in SECTIONS and isinstance(part, list) and any(isinstance(e, dict) and "image" in e for e in part):
             message = f"the cases under {key!r} in {path} are not used. Name that key training, validation or test."
-            listing.problems.append(Problem("dataset", message, is_error=not entries))
+            if entries and part_in(key):
+                listing.doubts.append(message)
+            else:
+                listing.problems.append(Problem("dataset", message, is_error=not entries))
     listing.description, listing.list_file = description, path
     return listing
 
@@ -119,7 +126,7 @@ def _json_entries(description: dict[str, Any], path: Path) -> list[dict[str, Any
     for section in SECTIONS:
         for listed in description.get(section, []):
             entry = {"image": listed} if isinstance(listed, str) else dict(listed)
-            entry["fold"] = _weightiest([value for key, value in entry.items() if _column(key) == "fold"], path)
+            entry["fold"] = _weightiest([value for key, value in entry.items() if column_of(key) == "fold"], path)
             if section != "training" and entry["fold"] != "test":
                 entry["fold"] = section
             elif description.get("validation") and entry.get("fold") is None:
@@ -144,7 +151,7 @@ def listing_of(entries: Sequence[dict[str, Any]], bases: Sequence[Path], labelle
         label = locate(str(entry["label"]), bases) if labelled and entry.get("label") else None
         group = entry.get("group", entry.get("patient"))
         group = None if group is None else _patient(str(group)) or None
-        case = Case(name, image, label, _fold(entry.get("fold"), source), group, annotated=entry.get("annotated"))
+        case = Case(name, image, label, fold_of(entry.get("fold"), source), group, annotated=entry.get("annotated"))
         cases.append(case)
         if entry.get("name") is None:
             unnamed.append(case)
@@ -169,7 +176,7 @@ def _numbered_channels(path: Path) -> list[str]:
     return found
 
 
-def _fold(value: Any, source: object) -> int | str | None:
+def fold_of(value: Any, source: object) -> int | str | None:
     if value is None:
         return None
     text = str(value).strip().lower()
@@ -184,12 +191,12 @@ def _fold(value: Any, source: object) -> int | str | None:
 
 def _weightiest(values: Sequence[Any], source: object) -> int | str | None:
     """With both a split and a fold, test outweighs a number, and a number outweighs train."""
-    folds = [_fold(value, source) for value in values if str(value).strip().lower() not in NOTHING]
+    folds = [fold_of(value, source) for value in values if str(value).strip().lower() not in NOTHING]
     return max(folds, key=lambda fold: (fold == "test", isinstance(fold, int)), default=None)
 
 
 @lru_cache(maxsize=1024)
-def _column(title: str) -> str | None:
+def column_of(title: str) -> str | None:
     plain = re.sub(r"[\W_]", "", title.lower())
     if re.match(r"image[\W_]", title.strip().lower()) and plain not in ("imageid", "imagename"):
         return "image"  # image_t1, image_t2 and so on
@@ -206,9 +213,13 @@ def _is_path(cells: Sequence[str]) -> bool:
     return any(SUFFIX.search(cell) or re.search(r"[^\W\d].*[/\\]|[/\\].*[^\W\d]", cell) for cell in cells)
 
 
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def rows_in(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
+    """Those that are not empty, each with its line's number."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise UserError(f"Cannot read the datalist {path}: {error}. Save it as CSV or TSV.") from error
     return [(line, row) for line, row in rows if any(row)]
 
 
@@ -218,15 +229,12 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     `titles` has those channels' names, and `structures` the name and file of each `label_<name>` cell that is filled.
     """
     text = read_text(path)
-    try:
-        tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
-    except csv.Error as error:
-        raise UserError(f"Cannot read the datalist {path}: {error}. Save it as CSV or TSV.") from error
+    tables = [rows_in(text, delimiter, path) for delimiter in ",;\t|"]
     headers = [
-        (sum(_column(cell) is not None for cell in row), -index, rows)
+        (sum(column_of(cell) is not None for cell in row), -index, rows)
         for rows in tables
         for index, (_, row) in enumerate(rows[:50])
-        if "image" in map(_column, row) and not any(SUFFIX.search(cell) for cell in row)
+        if "image" in map(column_of, row) and not any(SUFFIX.search(cell) for cell in row)
     ]
     if not headers:
         lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -237,7 +245,7 @@ def read_table(path: Path) -> list[dict[str, Any]]:
     _, minus_index, rows = max(headers, key=lambda header: header[:2])
     (_, titles), *body = rows[-minus_index:]
     check_count(len(body), path)
-    columns = list(map(_column, titles))
+    columns = list(map(column_of, titles))
     for index, column in enumerate(columns):  # image_t1 is a channel, but image_date and image_quality are not
         needs_paths = column == "structure" or (column == "image" and columns.count("image") > 1)
         if needs_paths and not any(_is_path(row[index:][:1]) for _, row in body):
