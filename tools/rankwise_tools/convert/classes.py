@@ -45,6 +45,13 @@ class Classes:
         if len(self._values) < len(asked):
             raise UserError(f"--classes has one class twice, or under two of its names: {listed(asked)}. Keep one.")
 
+    def join(self, synonyms: Iterable[Sequence[str]]) -> None:
+        """Make one class of each group of names, unless aliases speak of them or several are asked for."""
+        for names in synonyms:
+            asked = [name for name in names if folded(name) in self._values]
+            if len(asked) < 2 and not {*map(folded, names)} & self.aliases.keys():
+                self.aliases |= {folded(name): (asked or names)[0] for name in names}
+
     def _key(self, name: str) -> str:
         return folded(self.aliases.get(folded(name), name))
 

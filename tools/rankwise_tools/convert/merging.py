@@ -14,15 +14,20 @@ from rankwise_tools.convert.classes import Classes, folded
 from rankwise_tools.convert.model import Annotation, Choice, Image, Masks, listed
 
 AIR_HU = -1024.0
+NESTED_SHARE = 0.9  # of a structure, within a larger one: a lung's contour may poke out of the body's
 
 
 @dataclass
 class Outcome:
-    """Each drawn class's `voxels`, as drawn. An overlap is the later class, the earlier, and the voxels."""
+    """Each drawn class's `voxels`, as drawn. An overlap is the class that gets it, the other, and the voxels."""
 
     voxels: dict[str, int] = field(default_factory=dict)
     overlaps: list[tuple[str, str, int]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def left(self, name: str) -> int:
+        """The voxels that a class has kept."""
+        return self.voxels[name] - sum(count for _, lower, count in self.overlaps if lower == name)
 
 
 class Merger:
@@ -105,6 +110,7 @@ class Merger:
                         opened[annotation] = self._open(annotation)
                     own = opened[annotation](places[0])
                     for place in places[1:]:
+                        outcome.notes.append(f"{name} is drawn several times in one file. The drawings are joined.")
                         own = own | opened[annotation](place)
                     if first is not None and not self.unite and not np.array_equal(first, own):
                         raise UserError(
@@ -114,13 +120,29 @@ class Merger:
                     first = own
                     mask |= own
             opened = {one: masks for one, masks in opened.items() if last_use[one] > value}
-            under = np.bincount(label.T[mask.T], minlength=1)
-            outcome.voxels[name] = int(under.sum())
-            outcome.overlaps += [(name, self.classes.names[v - 1], int(n)) for v, n in enumerate(under) if v and n]
-            np.copyto(label, np.uint8(value), where=mask)
+            self._paint(label, mask, value)
         for name, voxels in outcome.voxels.items():
             if not voxels:
                 outcome.notes.append(f"{name} is there but empty, so it counts as absent and not as undrawn.")
-            elif voxels == sum(count for _, earlier, count in outcome.overlaps if earlier == name):
-                outcome.notes.append(f"{name} is wholly covered by later classes. Put it after them in --classes.")
+            elif not outcome.left(name):
+                others = listed(upper for upper, lower, _ in outcome.overlaps if lower == name)
+                raise UserError(
+                    f"{name} is wholly covered by {others}, and a voxel has one class. In --classes, put it after "
+                    "them, or leave one out."
+                )
         return label
+
+    def _paint(self, label: np.ndarray, mask: np.ndarray, value: int) -> None:
+        """Over earlier classes. Where nobody has chosen their order, one that lies inside this one stays."""
+        names, outcome = self.classes.names, self.outcome
+        under = np.bincount(label.T[mask.T], minlength=1)
+        outcome.voxels[name := names[value - 1]] = size = int(under.sum())
+        for earlier in np.flatnonzero(under[1:]) + 1:
+            other, shared = names[earlier - 1], int(under[earlier])
+            is_inside = not self.classes.asked and outcome.voxels[other] < size
+            if is_inside and shared >= NESTED_SHARE * outcome.left(other):
+                mask &= label != earlier
+                outcome.overlaps.append((other, name, shared))
+            else:
+                outcome.overlaps.append((name, other, shared))
+        np.copyto(label, np.uint8(value), where=mask)

@@ -38,12 +38,17 @@ class Image:
 
 @dataclass(eq=False)
 class Annotation:
-    """A file of structures. `on` has the series that it may be drawn on, and is empty for files that do not say."""
+    """A file of structures. `on` has the series that it may be drawn on, and is empty for files that do not say.
+
+    `codes` are by a structure's place in `names`. `left_out` names what is drawn but encloses nothing.
+    """
 
     path: Path
     names: list[str]
     description: str = ""
     on: list[Image] = field(default_factory=list)
+    codes: dict[int, dict[str, str]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
 
     def grid(self) -> Volume | None:
         """The file's own grid, where that is the only way to tell which image it was drawn on."""
@@ -108,6 +113,17 @@ def reading(path: Path) -> Iterator[None]:
             raise UserError(f"{path} is unreadable: {error.strerror}. Check it and its permissions.") from error
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
+
+
+def refuse_undescribed(values: Iterable[int], path: Path) -> None:
+    if strays := sorted(values):
+        raise UserError(f"{path} has voxels of the segments {listed(strays)}, but does not name them. Export it again.")
+
+
+def has_all_slices(image: Image, named: set[str]) -> bool:
+    """Whether the slices that a DICOM file names show the series to be whole. With new UIDs, their number does."""
+    present = getattr(image, "all_instances", frozenset())
+    return bool(named) and (named <= present if named & present else len(named) == len(present))
 
 
 def listed(things: Iterable[object]) -> str:

@@ -8,10 +8,11 @@ import numpy as np
 from pydicom import Dataset
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.images import Volume, label_values
+from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import dicom_files, grids
 from rankwise_tools.convert.dicom_files import Frame, frames_of, instances_in, items, text
-from rankwise_tools.convert.model import Image, Masks, reading
+from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed
 from rankwise_tools.convert.references import DicomAnnotation
 
 BACKGROUND_CODE = "125040"
@@ -74,9 +75,14 @@ class Segmentation(DicomAnnotation):
             affines = [_flat(frame, thickness) for frame in frames]
             if kind == "LABELMAP":
                 planes = [dicom_files.stored_pixels(dataset, self.path, index) for index in range(len(frames))]
+                drawn = {value for plane in planes for value in label_values(plane)}
+                drawn -= {0, dataset.get("PixelPaddingValue")}
             else:
                 owners = [int(f.get("SegmentIdentificationSequence", "ReferencedSegmentNumber")) for f in frames]
                 half = float(dataset.MaximumFractionalValue) / 2 if kind == "FRACTIONAL" else 1
+                drawn = {*owners}
+            refuse_undescribed(drawn - {segment.SegmentNumber for segment in dataset.SegmentSequence}, self.path)
+        is_whole = has_all_slices(image, self.lists | self.drawn_on)
         is_on_grid = under is not None and np.allclose(sorted(frames[0].plane[6:]), sorted(grid.spacing[:2]), rtol=1e-3)
         if not is_on_grid:
             notes.append("a SEG is on another grid than the image, and is resampled by nearest neighbour.")
@@ -92,13 +98,15 @@ class Segmentation(DicomAnnotation):
                         plane = dicom_files.stored_pixels(dataset, self.path, place) >= half
                 else:
                     continue
-                if under is not None and not 0 <= under[place] < grid.shape[2] and plane.any():
+                if not is_whole and under is not None and not 0 <= under[place] < grid.shape[2] and plane.any():
                     raise UserError(
                         f"{name} in {self.path} lies on slices beyond the series' ends. Slices are missing, or it "
                         "was drawn on another series. Export both again."
                     )
                 counts += grids.paint(target, grid, plane[:, :, None], affine)
             grids.check_inside(int(counts[0]), int(counts[1]), name, self.path, notes)
+            if counts[1] and not target.any():
+                raise UserError(f"{name} in {self.path} lies between the image's voxels. Leave it out with --classes.")
             return target
 
         return mask
@@ -106,14 +114,9 @@ class Segmentation(DicomAnnotation):
 
 def _is_background(segment: Dataset, dataset: Dataset) -> bool:
     """Label maps describe that too, as the padding value or as 0."""
-    codes = {text(code, "CodeValue") for code in items(segment, "SegmentedPropertyTypeCodeSequence")}
+    values = {text(code, "CodeValue") for code in items(segment, codes.SEG_TYPE)}
     is_padding = segment.SegmentNumber == dataset.get("PixelPaddingValue", 0)
-    return text(dataset, "SegmentationType") == "LABELMAP" and (is_padding or BACKGROUND_CODE in codes)
-
-
-def _name(segment: Dataset) -> str:
-    meanings = [text(code, "CodeMeaning") for code in items(segment, "SegmentedPropertyTypeCodeSequence")]
-    return text(segment, "SegmentLabel") or "".join(meanings[:1]) or f"segment_{segment.SegmentNumber}"
+    return text(dataset, "SegmentationType") == "LABELMAP" and (is_padding or BACKGROUND_CODE in values)
 
 
 def segmentation_in(dataset: Dataset, path: Path) -> Segmentation:
@@ -122,8 +125,10 @@ def segmentation_in(dataset: Dataset, path: Path) -> Segmentation:
     segments = [segment for segment in dataset.SegmentSequence if not _is_background(segment, dataset)]
     series = items(dataset, "ReferencedSeriesSequence")
     series += items(dataset, "StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence")
+    names = [text(segment, "SegmentLabel") or f"segment_{segment.SegmentNumber}" for segment in segments]
     return Segmentation(
-        *(path, list(map(_name, segments)), text(dataset, "SeriesDescription")),
+        *(path, names, text(dataset, "SeriesDescription")),
+        codes={index: codes.in_dicom(segment, codes.SEG_TYPE) for index, segment in enumerate(segments)},
         numbers=[int(segment.SegmentNumber) for segment in segments],
         study=text(dataset, "StudyInstanceUID"),
         frame=text(dataset, "FrameOfReferenceUID"),

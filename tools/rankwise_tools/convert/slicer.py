@@ -10,9 +10,10 @@ import numpy as np
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.headers import nrrd_units_mm, scaled
-from rankwise.segmentation.data.images import Volume, check_size
+from rankwise.segmentation.data.images import Volume, check_size, label_values
+from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import grids
-from rankwise_tools.convert.model import Annotation, Image, Masks, reading
+from rankwise_tools.convert.model import Annotation, Image, Masks, reading, refuse_undescribed
 
 # The signs that take each space to RAS.
 SPACES = {"right-anterior-superior": (1, 1), "left-anterior-superior": (-1, 1), "left-posterior-superior": (-1, -1)}
@@ -56,6 +57,10 @@ class SlicerSegmentation(Annotation):
             stack = np.moveaxis(array, axes[0], 0) if axes else array[None]
             # Slicer saves a single voxel where nothing is drawn, however many layers the header names.
             layers = [stack[layer if array.size > 1 else 0] for layer, _ in self.places]
+        for layer, voxels in enumerate(stack):
+            named = {value for place, value in self.places if place == layer}
+            if None not in named:
+                refuse_undescribed({*label_values(voxels)} - named - {0}, self.path)
         affine = own.in_unit_of(grid).affine
 
         def mask(index: int) -> np.ndarray:
@@ -80,6 +85,7 @@ def segmentation_at(path: Path) -> SlicerSegmentation | None:
             )
             if "Segmentation.Status:notstarted" in (tags or "") and (extent or "").split()[:2] == ["0", "-1"]:
                 continue
+            found_here.codes[len(found_here.names)] = codes.in_slicer(tags or "")
             found_here.names.append(name or f"segment_{number}")
             unstated_layer = number if value is None else 0
             found_here.places.append((int(layer or unstated_layer), None if value is None else int(value)))

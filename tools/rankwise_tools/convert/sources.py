@@ -7,7 +7,7 @@ from rankwise.segmentation.data import lists, splits
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.unconverted import tables_of_structures
 from rankwise.wording import counted
-from rankwise_tools.convert import bids, dicom_index, dicom_studies, folders, table, tree
+from rankwise_tools.convert import bids, coding, dicom_index, dicom_studies, folders, table, tree
 from rankwise_tools.convert.model import Findings, listed
 from rankwise_tools.convert.volumes import complete_label_maps
 
@@ -49,6 +49,10 @@ def find(source: Path, processes: int) -> Findings:
     else:
         findings = _in_tree(source, processes)
     complete_label_maps(findings.examinations)
+    coding.tell_apart(findings)
+    for one in findings.examinations:
+        if lines := [name for annotation in one.annotations for name in annotation.left_out]:
+            findings.warn(one.title, f"no class is made of points and open lines: {listed(lines)}.")
     return findings
 
 

@@ -6,11 +6,12 @@ from pydicom.sr.coding import Code
 from pydicom.valuerep import format_number_as_ds
 
 import rankwise
+from rankwise.segmentation.formats import codes
 from rankwise.segmentation.formats.segmentation import MAKER, Segmentation
 from rankwise.segmentation.formats.series import Series, item, short_name
 
 SERIES_NUMBER = 900
-# A class's name says nothing certain about its anatomy, so each gets the most general code.
+# A class's name says nothing certain about its anatomy, so one without codes gets the most general.
 TISSUE = Code("85756007", "SCT", "Tissue")
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 
@@ -52,6 +53,8 @@ def encode(found: Segmentation) -> bytes:
         )
         for number, segment in zip(numbers, found.segments, strict=True)
     ]
+    for description, segment in zip(descriptions, found.segments, strict=True):
+        description.update(codes.as_dicom(segment.codes, codes.SEG_TYPE))
     dataset = hd.seg.Segmentation(
         *(series.images, pixels[order], "BINARY", descriptions),
         omit_empty_frames=bool(pixels.any()),  # there must be a frame

@@ -1,9 +1,11 @@
 """What every format is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+from rankwise.segmentation.formats.codes import Codes
 
 MAKER = "rankwise"
 
@@ -15,6 +17,7 @@ class Segment:
     name: str
     values: list[int]
     colour: tuple[int, ...]
+    codes: Codes = field(default_factory=dict)
 
     def inside(self, mask: np.ndarray) -> np.ndarray:
         return np.asarray(np.logical_or.reduce([mask == value for value in self.values]))
