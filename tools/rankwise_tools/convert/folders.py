@@ -6,38 +6,37 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from rankwise.errors import UserError
 from rankwise.filenames import stem
-from rankwise.segmentation.data.images import label_values, read_volume
-from rankwise.segmentation.data.listing import composed
+from rankwise.segmentation.data.listing import composed, name_from_files, numbers_in
+from rankwise.segmentation.data.lists import part_in
 from rankwise.segmentation.data.splits import DATE, VISIT_WORD
 from rankwise_tools.convert import slicer, workers
-from rankwise_tools.convert.model import Annotation, Examination, Findings, Image
+from rankwise_tools.convert.model import Annotation, Examination, Findings, Image, listed
 from rankwise_tools.convert.series import Series
-from rankwise_tools.convert.volumes import MODALITIES, ImageFile, annotation_at, modality_in
+from rankwise_tools.convert.sides import IMAGE, IMAGE_FOLDER, MASK, MASK_FOLDER, Folder, Sides, plain_folder
+from rankwise_tools.convert.volumes import MODALITIES, ImageFile, annotation_at, kind_by_content, modality_in
 
-Folder = tuple[str, ...]
 GAP = r"[-_. ]"
-MASK = r"label(?:s|map|str)?|masks?|msk|segs?|segmentations?|structs?|structures?|contours?|rois?|annotations?|gt"
-IMAGE = r"image(?:s|str)?|imaging|img|scans?|volumes?|nifti|dicom"
 CHANNEL = "|".join(MODALITIES.values())
 # At either end of a name. Words such as `gtv` and `segment` only begin like one.
 MASK_WORD, IMAGE_WORD = (re.compile(rf"^(?:{w})(?:{GAP}+|$)|{GAP}+(?:{w})$", re.I) for w in (MASK, IMAGE))
 CHANNEL_ENDING = re.compile(rf"(?:(?:^|{GAP}+)(?:{CHANNEL}))+$|_000\d$", re.I)
 VISIT = re.compile(rf"{VISIT_WORD.pattern}|{DATE}", re.I)
-MOST_MASK_VALUES = 32  # no scan has so few
+MAP = "/"  # before the name of a file that has several values
+NAME_IT = "Add its image's name, or pass a table of the cases."
+PUT_IT = "Put the image beside it or above it, or pass a table of the cases."
 FILES_IN_BATCH = 8
 
 
 @dataclass
 class Scan:
-    """An image, with the folder that it counts as lying in, and its name there."""
+    """An image, with the folder that it counts as lying in, its name there, and its side, such as CT/."""
 
     image: Image
     home: Folder
     name: str
+    side: str = ""
 
     @property
     def keys(self) -> list[str]:
@@ -51,28 +50,14 @@ def _is_generic(name: str) -> bool:
     return not CHANNEL_ENDING.sub("", IMAGE_WORD.sub("", name))
 
 
-def _folder(path: Path, root: Path) -> Folder:
-    """Without `images/`, `masks/` and their like, so that the two trees meet."""
-    parts = map(composed, path.relative_to(root).parts)
-    return tuple(part for part in parts if not re.fullmatch(f"{MASK}|{IMAGE}", part, re.I))
-
-
 def _kind(path: Path, root: Path) -> str:
     """`image`, `mask` or `map`. Only where neither its name nor its folders' tell is the file read."""
     folders, name = path.relative_to(root).parts[:-1], stem(path)
-    if MASK_WORD.search(name) or any(re.fullmatch(MASK, part, re.I) for part in folders):
+    if MASK_WORD.search(name) or any(map(MASK_FOLDER.fullmatch, folders)) or slicer.segmentation_at(path):
         return "mask"
-    if slicer.segmentation_at(path):
-        return "mask"
-    if _is_generic(name) or IMAGE_WORD.search(name) or any(re.fullmatch(IMAGE, part, re.I) for part in folders[-1:]):
+    if IMAGE_WORD.search(name) or any(map(IMAGE_FOLDER.fullmatch, folders[-1:])):
         return "image"
-    array = read_volume(path).array
-    if len(np.unique(array[:, ::4, ::4, ::2])) > MOST_MASK_VALUES:
-        return "image"
-    values = label_values(array)
-    if len(values) > MOST_MASK_VALUES or not all(value >= 0 and float(value).is_integer() for value in values):
-        return "image"
-    return "map" if len(values) > 2 else "mask"
+    return "image" if _is_generic(name) else kind_by_content(path)
 
 
 def _without(name: str, *words: str) -> str:
@@ -101,10 +86,10 @@ def _structure(parts: Sequence[str], *case: str) -> str:
 
 def _scans_of(series: Sequence[Series], root: Path, masks: Sequence[Path]) -> Iterator[Scan]:
     """A series counts as a file in the nearest folder that has masks below it, named after the way down to it."""
-    folders = {_folder(mask.parent, root) for mask in masks}
+    folders = {plain_folder(mask.parent, root) for mask in masks}
     above_masks = {folder[:depth] for folder in folders for depth in range(len(folder) + 1)}
     for one in series:
-        folder = _folder(one.files[0].parent, root)
+        folder = plain_folder(one.files[0].parent, root)
         depth = max(depth for depth in range(len(folder) + 1) if folder[:depth] in above_masks)
         yield Scan(one, folder[:depth], "".join(folder[depth : depth + 1]))
 
@@ -112,12 +97,16 @@ def _scans_of(series: Sequence[Series], root: Path, masks: Sequence[Path]) -> It
 class Home:
     """The images of one folder. They are one case, unless the masks' paths name them one by one."""
 
-    def __init__(self, folder: Folder, scans: Sequence[Scan]) -> None:
+    def __init__(self, folder: Folder, scans: Sequence[Scan], is_alone: bool) -> None:
         self.folder, self.scans = folder, scans
+        # In a patient's folder, numbers count phases and lesions.
+        self.numbers_are_cases = all(map(part_in, folder[-1:])) or (is_alone and not numbers_in("_".join(folder)))
         self.by_key: dict[str, list[Scan]] = defaultdict(list)
+        self.by_numbers: dict[tuple[int, ...], list[Scan]] = defaultdict(list)
         for scan in scans:
             for key in dict.fromkeys(scan.keys):
                 self.by_key[key].append(scan)
+            self.by_numbers[numbers_in(scan.name)].append(scan)
         self.is_one_case = len({scan.keys[-1] for scan in scans if scan.keys}) < 2
         self.masks: dict[str, list[tuple[Path, str]]] = defaultdict(list)
 
@@ -125,10 +114,29 @@ class Home:
         """`parts` lead from here to a mask."""
         return max((span for part in parts for span in _spans(part) if span in self.by_key), key=len, default="")
 
-    def add(self, path: Path, parts: Sequence[str], is_map: bool) -> None:
-        key = self.key_in(parts)
-        name = "" if is_map else _structure(parts, key, *self.folder[-1:])
-        self.masks[key].append((path, name))
+    def _key_by_numbers(self, path: Path, parts: Sequence[str]) -> tuple[str, str]:
+        """For names that share only their numbers, as scan_07 and truth_7 do. And the words that hold those."""
+        for part in parts if self.numbers_are_cases and len(self.by_numbers) > 1 else ():
+            if (numbers := numbers_in(part)) and (scans := self.by_numbers.get(numbers)):
+                words = {*re.findall(r"[^\W\d_]+", part.lower())}
+                shared = [len(words & {*re.findall(r"[^\W\d_]+", scan.name.lower())}) for scan in scans]
+                scans = [scan for scan, count in zip(scans, shared, strict=True) if count == max(shared)]
+                key = name_from_files([f"{scan.name}.nii" for scan in scans]).lower()
+                if not numbers_in(key):
+                    raise UserError(f"{path} could belong to any of {listed(s.name for s in scans)}. {NAME_IT}")
+                if scans[1:] or key not in self.by_key:
+                    self.by_key[key] = scans
+                return key, part
+        return "", ""
+
+    def add(self, path: Path, parts: Sequence[str], side: str, is_map: bool) -> None:
+        key, numbered = (key, "") if (key := self.key_in(parts)) else self._key_by_numbers(path, parts)
+        # The top folder's own images are not those of a case below it that has lost its image.
+        if not (key or self.folder or len(parts) == 1):
+            raise UserError(f"{path} is a mask without an image. {PUT_IT}")
+        words = [word for word in re.split(GAP, numbered) if numbers_in(word) or word.lower() in _spans(key)]
+        name = _structure([side, *parts], key, *words, *self.folder[-1:])
+        self.masks[key].append((path, MAP + name if is_map else name))
 
     def cases(self, findings: Findings) -> Iterator[tuple[Folder, Sequence[Scan], list[tuple[Path, str]]]]:
         """Each with its place in the source, its images, and its masks with their structures' names."""
@@ -137,7 +145,7 @@ class Home:
             yield self.folder, self.scans, [mask for masks in self.masks.values() for mask in masks]
             return
         for path, _ in self.masks.get("", ()):
-            findings.fail(_title(self.folder), f"{path} names none of the images beside it. Add its image's name.")
+            findings.fail(_title(self.folder), f"{path} names none of the images beside it. {NAME_IT}")
         for key in sorted(self.named):
             yield (*self.folder, key), self.by_key[key], self.masks[key]
         used = {id(scan) for key in self.named for scan in self.by_key[key]}
@@ -157,14 +165,17 @@ def _name_channels(scans: Sequence[Scan], place: Folder) -> list[Image]:
     for scan in scans:
         if isinstance(scan.image, ImageFile):
             own = _without(scan.name, *place[-1:], *place[-2:-1])
+            own = f"{scan.side}_{own}".strip("_") if len({one.side for one in scans}) > 1 else own
             scan.image.description = IMAGE_WORD.sub("", own) or own
-            scan.image.modality = modality_in(own)
+            scan.image.modality = modality_in(own) or modality_in(scan.side)
     return [scan.image for scan in scans]
 
 
 def _patient(place: Folder, repeats: Counter[str]) -> str:
     """A case's folder is its patient, unless it is named like a visit, or as other patients' folders are."""
     while len(place) > 1 and (repeats[place[-1]] > 1 or VISIT.match(f"_{place[-1]}") or VISIT.match(place[-1])):
+        if part_in(place[-2]) and not numbers_in(place[-2]):  # train/ and test/ may each count from 1
+            break
         place = place[:-1]
     return _title(place)
 
@@ -172,37 +183,40 @@ def _patient(place: Folder, repeats: Counter[str]) -> str:
 def add_examinations(
     root: Path, files: Sequence[Path], series: Sequence[Series], processes: int, findings: Findings
 ) -> None:
-    kinds = workers.in_batches(lambda path: _kind(path, root), files, processes, "Finding masks", FILES_IN_BATCH)
-    scans, masks = defaultdict(list), {}
-    for path, kind in zip(files, kinds, strict=True):
+    results = workers.in_batches(lambda path: _kind(path, root), files, processes, "Finding masks", FILES_IN_BATCH)
+    kinds = {}
+    for path, kind in zip(files, results, strict=True):
         if isinstance(kind, UserError):
-            findings.fail(_title(_folder(path.parent, root)), str(kind))
-        elif kind == "image":
-            home = _folder(path.parent, root)
-            scans[home].append(Scan(ImageFile(path), home, composed(stem(path))))
+            findings.fail(_title(plain_folder(path.parent, root)), str(kind))
         else:
-            masks[path] = kind
-    if not masks:
+            kinds[path] = kind
+    if not (masks := [path for path, kind in kinds.items() if kind != "image"]):
         return
-    for scan in _scans_of(series, root, list(masks)):
+    sides, scans = Sides(root, kinds), defaultdict(list)
+    for path in (path for path, kind in kinds.items() if kind == "image"):
+        home, side = sides.place(path)
+        scans[home].append(Scan(ImageFile(path), home, composed(stem(path)), side))
+    for scan in _scans_of(series, root, masks):
         scans[scan.home].append(scan)
-    homes = {folder: Home(folder, own) for folder, own in sorted(scans.items())}
-    for path, kind in masks.items():
-        folder = _folder(path.parent, root)
+    homes = {folder: Home(folder, own, len(scans) == 1) for folder, own in sorted(scans.items())}
+    for path in masks:
+        folder, side = sides.place(path)
         owner = next((homes[folder[:depth]] for depth in range(len(folder), -1, -1) if folder[:depth] in homes), None)
-        parts = (*folder[len(owner.folder) :], composed(stem(path))) if owner else ()
-        # The top folder's own images are not those of a case below it that has lost its image.
-        if owner and (owner.folder or not folder or owner.key_in(parts)):
-            owner.add(path, parts, kind == "map")
-        else:
-            findings.fail(_title(folder), f"{path} is a mask without an image. Put the image beside it or above it.")
+        try:
+            if not owner:
+                raise UserError(f"{path} is a mask without an image. {PUT_IT}")
+            owner.add(path, (*folder[len(owner.folder) :], composed(stem(path))), side, kinds[path] == "map")
+        except UserError as error:
+            findings.fail(_title(folder), str(error))
     cases = [case for home in homes.values() for case in home.cases(findings)]
-    wanted = [mask for _, _, own in cases for mask in own]
-    results = iter(workers.in_batches(lambda mask: annotation_at(*mask), wanted, processes, "Reading names", 50))
+    # A label map that has one class in some case is a label map there too.
+    maps = {name.removeprefix(MAP) for _, _, own in cases for _, name in own if name.startswith(MAP)}
+    wanted = [(path, "" if name.removeprefix(MAP) in maps else name) for _, _, own in cases for path, name in own]
+    found = iter(workers.in_batches(lambda mask: annotation_at(*mask), wanted, processes, "Reading names", 50))
     repeats = Counter(place[-1] for place, _, _ in cases if place)
     for place, own_scans, own_masks in cases:
         annotations: list[Annotation] = []
-        for result in (next(results) for _ in own_masks):
+        for result in (next(found) for _ in own_masks):
             if isinstance(result, UserError):
                 findings.fail(_title(place), str(result))
             else:

@@ -7,7 +7,7 @@ from rankwise.segmentation.data import lists, splits
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.unconverted import tables_of_structures
 from rankwise.wording import counted
-from rankwise_tools.convert import bids, coding, dicom_index, dicom_studies, folders, table, tree
+from rankwise_tools.convert import bids, coding, dicom_index, dicom_studies, folders, pairing, table, tree
 from rankwise_tools.convert.model import Findings, listed
 from rankwise_tools.convert.volumes import complete_label_maps
 
@@ -20,7 +20,8 @@ def _in_tree(root: Path, processes: int) -> Findings:
     for folder in unreadable:
         findings.fail("source", f"{folder} may not be read. Correct its permissions.")
     volumes = list(filter(tree.is_volume, files))
-    if any(map(bids.is_mask, named := bids.files_among(root, volumes))):
+    named = bids.files_among(root, volumes, processes)
+    if any(file.is_mask for file in named):
         findings.layout = "BIDS"
         bids.add_examinations(root, named, processes, findings)
         return findings
@@ -48,6 +49,10 @@ def find(source: Path, processes: int) -> Findings:
         table.add_examinations(tables[0], processes, findings := Findings(f"the table {tables[0].name}"))
     else:
         findings = _in_tree(source, processes)
+        pairing.drop_repeated_maps(findings, processes)
+        pairing.follow_split(source, findings)
+        if not findings.layout.startswith("DICOM"):
+            findings.layout += pairing.described(source, findings.examinations)
     complete_label_maps(findings.examinations)
     coding.tell_apart(findings)
     for one in findings.examinations:

@@ -16,6 +16,8 @@ from rankwise_tools.convert import grids, slicer
 from rankwise_tools.convert.model import Annotation, Examination, Image, Masks
 
 MODALITIES = {"CT": r"cta?|cbct", "PT": r"pe?t|suv", "MR": r"mri?|t[12](?:w|c|n|f|ce|gd)?|flair|adc|dwi"}
+MOST_MASK_VALUES = 32  # no scan has so few
+FLAT_SHARE = 0.3
 
 
 def modality_in(name: str) -> str:
@@ -78,6 +80,21 @@ class MaskFile(Annotation):
             return grids.placed(Volume(voxels, volume.affine), grid, self.names[index], self.path, notes)
 
         return mask
+
+
+def kind_by_content(path: Path) -> str:
+    """`image`, `mask` or `map`."""
+    array = read_volume(path).array
+    sample = array[:, ::4, ::4, ::2]
+    # A map of a hundred organs has few borders, where a scan changes from voxel to voxel.
+    is_flat = np.count_nonzero(np.diff(array[..., ::4], axis=1)) < FLAT_SHARE * np.count_nonzero(array[..., ::4])
+    most = MOST_CLASSES + 1 if is_flat else MOST_MASK_VALUES
+    if len(np.unique(sample)) > most:
+        return "image"
+    values = label_values(array)
+    if len(values) > most or not all(value >= 0 and float(value).is_integer() for value in values):
+        return "image"
+    return "map" if len(values) > 2 else "mask"
 
 
 def annotation_at(path: Path, name: str, value_names: Mapping[int, str] | None = None) -> Annotation:

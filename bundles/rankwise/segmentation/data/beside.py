@@ -73,10 +73,13 @@ def _by_folder(cases: Sequence[Case], root: Path) -> Iterator[Mark]:
 
 
 class Said:
-    """What the files in `root`, and with `by_folder` the cases' folders, say of the cases of a listing."""
+    """What the files in `root`, and with `by_folder` the cases' folders, say of the cases of a listing.
 
-    def __init__(self, listing: Listing, root: Path, by_folder: bool) -> None:
-        self.listing, self.root = listing, root
+    With `has_nnunets`, files in the form of splits_final.json go to `split_files` as they are.
+    """
+
+    def __init__(self, listing: Listing, root: Path, by_folder: bool, has_nnunets: bool = True) -> None:
+        self.listing, self.root, self.has_nnunets = listing, root, has_nnunets
         apart = {file for case in listing.tests for file in case.image}
         self.cases = [case for case in listing.cases if not (apart and apart.issuperset(case.image))]
         self.apart = [case for case in listing.tests if os.path.exists(case.image[0])]
@@ -115,7 +118,7 @@ class Said:
         else:
             marks = side_files.marks_in(path, self.root, lambda text: bool(self.names.cases_of(text)))
             marks = self._without_other_tests(marks) if source == "dataset.json" else marks
-        if _is_nnunets(path, marks, self.cases):
+        if self.has_nnunets and _is_nnunets(path, marks, self.cases):
             self.split_files.append(path)
             self.sources.append(source)
         else:

@@ -21,6 +21,7 @@ from rankwise.segmentation.data.listing import (
     composed,
     image_files,
     images_by_name,
+    numbers_in,
     tell_apart,
     two_files,
     visible,
@@ -194,6 +195,16 @@ def split_numbered_cases(listing: Listing) -> None:
         listing.cases = sorted([*filterfalse(is_numbered, listing.cases), *parts], key=lambda case: case.name)
 
 
+def _pair_by_numbers(listing: Listing, labels: dict[str, str]) -> None:
+    """For names such as scan_07 and truth_7, if their numbers tell all images apart, and all labels."""
+    sides = ({case.name: case for case in listing.cases}, labels)
+    cases, files = ({numbers_in(name): one for name, one in side.items()} for side in sides)
+    if len(cases) == len(listing.cases) and len(files) == len(labels) and () not in cases:
+        for numbers, case in cases.items():
+            case.label = files.get(numbers)
+        listing.layout += ", paired by their numbers"
+
+
 def _paired(images: Path, labels: Path) -> Listing:
     by_name = images_by_name(labels)
     by_core = {ROLE_IN_NAME.sub("", name): path for name, path in by_name.items()}
@@ -201,6 +212,9 @@ def _paired(images: Path, labels: Path) -> Listing:
     used: dict[str, Case] = {}
     for case in listing.cases:
         case.label = by_name.get(case.name) or by_core.get(ROLE_IN_NAME.sub("", case.name))
+    if not any(case.label for case in listing.cases):
+        _pair_by_numbers(listing, by_name)
+    for case in listing.cases:
         if case.label and used.setdefault(case.label, case) is not case:
             raise two_files(used[case.label].image[0], case.image[0])
         numbers = [int(found[1]) for path in case.image if (found := CHANNEL_NUMBER.search(stem(path)))]

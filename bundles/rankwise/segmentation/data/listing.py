@@ -120,6 +120,12 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def numbers_in(name: str) -> tuple[int, ...]:
+    """Less those of channels, as in T1 and _0000."""
+    plain = re.sub(r"(?i)(?<![a-z])t[12](?!\d)|(?<=\d)_000\d$", "", name)
+    return tuple(map(int, re.findall(r"\d+", plain)))
+
+
 def locate(text: str, bases: Sequence[Path]) -> str:
     """The file that a list means by `text`, or where it should have been."""
     if os.path.exists(plain := os.path.join(bases[0], text)):
