@@ -107,6 +107,13 @@ def test_folders_called_train_and_test(tmp_path):
     assert split_of(discover(str(tmp_path), None, True)) == [{"train": TRAIN, "val": VAL}]
 
 
+def test_a_folder_of_validation_cases(tmp_path):
+    files = {f"{side}Val/{name}.nii": "" for side in ("images", "labels") for name in VAL}
+    assert split_of(beside(tmp_path / "data", files, TRAIN)) == [{"train": TRAIN, "val": VAL}]
+    write(tmp_path, {"split.json": [{"train": TRAIN[1:], "val": TRAIN[:1]}]})
+    assert len(beside(tmp_path / "data", files, TRAIN, begun=tmp_path / "split.json").cases) == 3
+
+
 def test_test_images_that_are_numbered_like_training_cases(tmp_path):
     listing = beside(tmp_path, {"imagesTs/case_01_0000.nii.gz": "", "test.txt": "case_01"})
     assert len(listing.cases) == 6 and not errors(listing)

@@ -407,3 +407,9 @@ def test_the_published_lists(real_data):
         split = splits.listed_split(listing.cases)
         assert [len(fold["val"]) for fold in split or ()] == ([6] if "btcv" in path.name else [])
         assert len(discover(None, str(path), False, for_inference=True).cases) == len(content["test"])
+
+
+def test_names_that_share_only_their_numbers(tmp_path):
+    touch(tmp_path, "ImageTr/scan_01.nii", "ImageTr/scan_10.nii", "LabelTr/truth1.nii", "LabelTr/truth10.nii")
+    listing = discover(str(tmp_path), None, True)
+    assert [Path(case.label).name for case in listing.cases] == ["truth1.nii", "truth10.nii"] and not listing.problems

@@ -187,3 +187,11 @@ def test_voxels_that_slicers_header_does_not_name(source):
     save_segments(source / "a/x.seg.nrrd", np.maximum(LIVER, 2 * TUMOUR), [{"Name": "liver", "LabelValue": 1}])
     save(source / "a/ct.nii.gz", scan())
     assert "segments 2, but does not name them" in convert(source).errors[0]
+
+
+def test_a_mask_that_resampling_would_erase(source):
+    save(source / "a/ct.nii.gz", scan(), np.eye(4))
+    speck = np.zeros((9, 9, 9), np.uint8)
+    speck[6, 6, 6] = 1
+    save(source / "a/masks/clip.nii.gz", speck, np.diag([0.25, 0.25, 0.25, 1]))
+    assert "lies between the image's voxels" in convert(source).errors[0]

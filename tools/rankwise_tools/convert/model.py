@@ -120,6 +120,13 @@ def refuse_undescribed(values: Iterable[int], path: Path) -> None:
         raise UserError(f"{path} has voxels of the segments {listed(strays)}, but does not name them. Export it again.")
 
 
+def unless_lost(placed: np.ndarray, was_drawn: object, name: str, path: Path) -> np.ndarray:
+    """A structure on its image's grid. One that resampling has erased would count as absent."""
+    if was_drawn and not placed.any():
+        raise UserError(f"{name} in {path} lies between the image's voxels. Leave it out with --classes.")
+    return placed
+
+
 def has_all_slices(image: Image, named: set[str]) -> bool:
     """Whether the slices that a DICOM file names show the series to be whole. With new UIDs, their number does."""
     present = getattr(image, "all_instances", frozenset())

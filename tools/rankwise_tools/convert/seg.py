@@ -12,7 +12,7 @@ from rankwise.segmentation.data.images import Volume, label_values
 from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import dicom_files, grids
 from rankwise_tools.convert.dicom_files import Frame, frames_of, instances_in, items, text
-from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed
+from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed, unless_lost
 from rankwise_tools.convert.references import DicomAnnotation
 
 BACKGROUND_CODE = "125040"
@@ -105,9 +105,7 @@ class Segmentation(DicomAnnotation):
                     )
                 counts += grids.paint(target, grid, plane[:, :, None], affine)
             grids.check_inside(int(counts[0]), int(counts[1]), name, self.path, notes)
-            if counts[1] and not target.any():
-                raise UserError(f"{name} in {self.path} lies between the image's voxels. Leave it out with --classes.")
-            return target
+            return unless_lost(target, counts[1], name, self.path)
 
         return mask
 

@@ -13,7 +13,7 @@ from rankwise.segmentation.data.headers import nrrd_units_mm, scaled
 from rankwise.segmentation.data.images import Volume, check_size, label_values
 from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import grids
-from rankwise_tools.convert.model import Annotation, Image, Masks, reading, refuse_undescribed
+from rankwise_tools.convert.model import Annotation, Image, Masks, reading, refuse_undescribed, unless_lost
 
 # The signs that take each space to RAS.
 SPACES = {"right-anterior-superior": (1, 1), "left-anterior-superior": (-1, 1), "left-posterior-superior": (-1, -1)}
@@ -66,7 +66,8 @@ class SlicerSegmentation(Annotation):
         def mask(index: int) -> np.ndarray:
             value = self.places[index][1]
             voxels = layers[index] != 0 if value is None else layers[index] == value
-            return grids.placed(Volume(voxels[None], affine), grid, self.names[index], self.path, notes)
+            placed = grids.placed(Volume(voxels[None], affine), grid, self.names[index], self.path, notes)
+            return unless_lost(placed, voxels.any(), self.names[index], self.path)
 
         return mask
 

@@ -33,4 +33,4 @@ def files_below(root: Path, unreadable: list[Path] | None = None) -> list[Path]:
 
 def is_volume(path: Path) -> bool:
     """Some scanners call their DICOM slices .img too. One that has a header beside it is listed by that."""
-    return bool(SUFFIX.search(path.name)) and path.suffix.lower() != ".img"
+    return bool(SUFFIX.search(path.name)) and path.suffix.lower() not in (".img", ".png")

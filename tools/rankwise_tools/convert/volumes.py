@@ -13,7 +13,7 @@ from rankwise.filenames import companions
 from rankwise.limits import MOST_CLASSES
 from rankwise.segmentation.data.images import Volume, label_values, read_label, read_volume
 from rankwise_tools.convert import grids, slicer
-from rankwise_tools.convert.model import Annotation, Examination, Image, Masks
+from rankwise_tools.convert.model import Annotation, Examination, Image, Masks, unless_lost
 
 MODALITIES = {"CT": r"cta?|cbct", "PT": r"pe?t|suv", "MR": r"mri?|t[12](?:w|c|n|f|ce|gd)?|flair|adc|dwi"}
 MOST_MASK_VALUES = 32  # no scan has so few
@@ -77,7 +77,8 @@ class MaskFile(Annotation):
 
         def mask(index: int) -> np.ndarray:
             voxels = volume.array == self.values[index] if self.values else volume.array != 0
-            return grids.placed(Volume(voxels, volume.affine), grid, self.names[index], self.path, notes)
+            placed = grids.placed(Volume(voxels, volume.affine), grid, self.names[index], self.path, notes)
+            return unless_lost(placed, voxels.any(), self.names[index], self.path)
 
         return mask
 

@@ -11,7 +11,7 @@ from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.reading import read_json
-from rankwise.segmentation.data import beside, brats, unconverted
+from rankwise.segmentation.data import beside, brats, splits, unconverted
 from rankwise.segmentation.data.listing import (
     CHANNEL_NUMBER,
     Case,
@@ -70,6 +70,8 @@ def discover(
         if bases and bases[0].is_dir():
             if not (listing.list_file or for_inference):
                 _add_tests(listing, bases[0])
+            if labelled and not listing.list_file:
+                _add_validation(listing, bases[0], begun)
             _name_patients(listing)
             if listing.cases and not (datalist or for_inference):
                 beside.follow(listing, bases[0], labelled, has_split, begun)
@@ -126,6 +128,16 @@ def _add_tests(listing: Listing, root: Path) -> None:
         listing.doubts.append(f"The test cases must be known, to keep them out of training. {cause}")
 
 
+def _add_validation(listing: Listing, root: Path, begun: Path | None) -> None:
+    """The cases of imagesVal/, unless a run has begun without them."""
+    images, labels = (_subfolder(root, (f"{side}val", f"{side}va")) for side in ("images", "labels"))
+    if images and labels:
+        more = _paired(images, labels)
+        if not begun or {case.name for case in more.cases} <= splits.names_in(splits.read_split(begun)):
+            listing.cases += more.cases
+            listing.problems += more.problems
+
+
 def _from_lists(paths: list[Path], root: Path) -> Listing:
     """One list, or one for each part, as train.csv and val.csv are. `beside` reads the test cases."""
     parts = {part_in(path.stem): path for path in paths}
@@ -160,8 +172,8 @@ def _labelled(root: Path) -> Listing:
         listing = brats.find_case_folders(root, labelled=True)
     listing.description = {**description, **listing.description}
     preprocessed = Path(os.environ.get("nnUNet_preprocessed", root.parent.parent / "nnUNet_preprocessed"))  # noqa: SIM112
-    splits = [root / "splits_final.json", preprocessed / root.name / "splits_final.json"]
-    listing.split_file = next(filter(Path.is_file, splits), None)
+    files = [root / "splits_final.json", preprocessed / root.name / "splits_final.json"]
+    listing.split_file = next(filter(Path.is_file, files), None)
     return listing
 
 
