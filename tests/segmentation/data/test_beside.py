@@ -81,7 +81,7 @@ def test_training_validation_and_test_cases(form, tmp_path):
         {"splits_final.json": THREE, "splits_final.pkl": "", "splits_copy.json": THREE},
         {"cv.json": {f"fold_{k}": fold for k, fold in enumerate(THREE)}},
         {"cv.json": {f"fold{k}": fold["val"] for k, fold in enumerate(THREE)}},
-        {"folds.csv": "case,kfold\n" + lines([(name, k % 3) for k, name in enumerate(NAMES)], "{},{}")},
+        {"folds.csv": "BraTS21ID,kfold\n" + lines([(name, k % 3) for k, name in enumerate(NAMES)], "{},{}")},
         {f"splits/fold{k}/{side}.txt": lines(fold[side]) for k, fold in enumerate(THREE) for side in fold},
         {f"val_fold{k}.txt": lines(fold["val"]) for k, fold in enumerate(THREE)},
     ],

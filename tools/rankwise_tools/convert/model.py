@@ -129,7 +129,7 @@ def unless_lost(placed: np.ndarray, was_drawn: object, name: str, path: Path) ->
 
 def has_all_slices(image: Image, named: set[str]) -> bool:
     """Whether the slices that a DICOM file names show the series to be whole. With new UIDs, their number does."""
-    present = getattr(image, "all_instances", frozenset())
+    present: frozenset[str] = getattr(image, "all_instances", frozenset())
     return bool(named) and (named <= present if named & present else len(named) == len(present))
 
 

@@ -64,7 +64,7 @@ def follow_split(root: Path, findings: Findings) -> None:
     try:
         folds = said.folds()
     except UserError as error:
-        raise UserError(f"{error} Correct that, move it out of {root}, or pass a table of the cases.") from error
+        raise UserError(f"{error} Mend the file, move it out of {root}, or pass a table of the cases.") from error
     for title, examination in labelled.items():
         examination.fold = folds.get(title, "test")
     findings.layout += f", split by {listed(said.sources)}"

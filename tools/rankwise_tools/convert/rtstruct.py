@@ -25,7 +25,7 @@ EXPORT_BOTH = "Slices are missing, or they were drawn on another series. Export 
 
 def _contours(dataset: Dataset) -> dict[int, list[Dataset]]:
     """By the structure's number."""
-    found = defaultdict(list)
+    found: dict[int, list[Dataset]] = defaultdict(list)
     for drawing in items(dataset, "ROIContourSequence"):
         found[int(drawing.ReferencedROINumber)] += items(drawing, "ContourSequence")
     return found

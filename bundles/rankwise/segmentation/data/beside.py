@@ -161,7 +161,7 @@ class Said:
             parts["validation", None] = numbered.popitem()[1]
         listed = set().union(*(names for (part, _), names in parts.items() if part == "training"), *numbered.values())
         pool = listed or parts[EITHER, None] or everyone
-        folds: dict[str, int | str | None] = dict.fromkeys(pool, "training" if numbered else None)
+        folds: dict[str, int | str | None] = {name: "training" if numbered else None for name in pool}
         for fold, names in [*numbered.items(), ("validation", parts["validation", None])]:
             if twice := sorted(name for name in names if isinstance(folds.get(name), int) and fold != "validation"):
                 raise UserError(f"By {source}, {twice[0]} is validated in two folds.")
@@ -234,6 +234,7 @@ def follow(listing: Listing, root: Path, labelled: bool, has_split: bool = False
         elif not has_split:
             said.check("test")
     except UserError as error:
-        listing.doubts.append(f"{error} Correct that, move it out of {root}, or choose with --split or --datalist.")
+        remedy = f"Mend the file, move it out of {root}, or choose with --split or --datalist."
+        listing.doubts.append(f"{error} {'So that is not followed.' if begun else remedy}")
     else:
         listing.followed = said.sources if labelled and not has_split else []

@@ -209,8 +209,8 @@ def split_numbered_cases(listing: Listing) -> None:
 
 def _pair_by_numbers(listing: Listing, labels: dict[str, str]) -> None:
     """For names such as scan_07 and truth_7, if their numbers tell all images apart, and all labels."""
-    sides = ({case.name: case for case in listing.cases}, labels)
-    cases, files = ({numbers_in(name): one for name, one in side.items()} for side in sides)
+    cases = {numbers_in(case.name): case for case in listing.cases}
+    files = {numbers_in(name): path for name, path in labels.items()}
     if len(cases) == len(listing.cases) and len(files) == len(labels) and () not in cases:
         for numbers, case in cases.items():
             case.label = files.get(numbers)

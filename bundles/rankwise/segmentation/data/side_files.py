@@ -34,12 +34,16 @@ class Mark(NamedTuple):
     fold: int | None = None
 
 
+def _plain(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
 def _fold_in(name: str) -> int | None:
     found = re.search(rf"(?:fold|split|cv|{PART})[\W_]?(\d\d?)(?![\d%])|^(\d\d?)$", name.lower())
     return int(found[1] or found[2]) if found else None
 
 
-def _is_plain(name: str) -> bool:
+def _names_a_split(name: str) -> bool:
     words = [word for word in lists.words_in(name) if not FILLER.fullmatch(word)]
     return bool(words) and all(word in lists.PARTS or SPLIT_WORD.fullmatch(word) for word in words)
 
@@ -92,7 +96,7 @@ def _in_tree(tree: Any, source: Path, part: str | None, fold: int | None) -> Ite
 def _splitting_columns(titles: Sequence[str], body: Sequence[Sequence[str]]) -> dict[int, str | None]:
     """By a column's title or values. One of yes and no, such as is_test, has the part that it ticks."""
     found: dict[int, str | None] = {}
-    for index, title in enumerate(re.sub(r"[\W_]", "", title.lower()) for title in titles):
+    for index, title in enumerate(map(_plain, titles)):
         values = {row[index].lower() for row in body} - {*lists.NOTHING}
         parts = {lists.PARTS.get(value) for value in values}
         if SPLIT_TITLE.fullmatch(title) or ("training" in parts and len(parts - {None}) > 1):
@@ -108,9 +112,13 @@ def _in_table(path: Path, part: str | None, fold: int | None, is_case: Callable[
     rows = max(tables, key=lambda rows: (sum(is_case(cell) for row in rows for cell in row), sum(map(len, rows[-2:]))))
     width = max(map(len, rows), default=1)
     rows = [row + [""] * (width - len(row)) for row in rows]
-    # Above the first case, a row without a number is a title. The last of them names the columns.
+    # Above the first case, a row with no number, or with a word such as split, is a title. The last names the columns.
     first = next((index for index, row in enumerate(rows) if any(map(is_case, row))), len(rows))
-    heads = [index for index, row in enumerate(rows[:first]) if not any(re.search(r"\d", cell) for cell in row)]
+    heads = [
+        index
+        for index, row in enumerate(rows[:first])
+        if not re.search(r"\d", "".join(row)) or any(SPLIT_TITLE.fullmatch(_plain(cell)) for cell in row)
+    ]
     start = heads[-1] + 1 if heads else 0
     titles = rows[start - 1] if start else [""] * width
     body = [row for row in rows[start:] if row != titles]
@@ -144,7 +152,7 @@ def _says_split(path: Path) -> bool:
     if path.suffix.lower() in TREES:
         lists_part = rf"\b({PART}|fold[ _]?\d+)(_\w+)?[\"']?\s*:\s*(\[\s*|-\s+)[^\s\]]|:\s*[\"']?(train|training)\b\W*$"
         return bool(re.search(rf"{lists_part}|:\s*[\"']train(ing)?[\"']", text, re.M)) and "_target_" not in text
-    rows = [[re.sub(r"[\W_]", "", cell) for cell in re.split(r"[,;\t|]", line)] for line in text.splitlines()]
+    rows = [[_plain(cell) for cell in re.split(r"[,;\t|]", line)] for line in text.splitlines()]
     if path.suffix.lower() == ".txt":
         rows += [line.split() for line in text.splitlines() if len(line.split()) == 2]
     rows = [row for row in rows if len(row) > 1]
@@ -162,11 +170,11 @@ def marks_in(path: Path, root: Path, is_case: Callable[[str], bool]) -> list[Mar
         return []
     part = (
         EITHER
-        if _is_plain(path.stem) and {*words} & lists.PARTS.keys() == {"train", "val"}
+        if _names_a_split(path.stem) and {*words} & lists.PARTS.keys() == {"train", "val"}
         else lists.part_in(path.stem)
     )
     fold = next((number for name in reversed(place) if (number := _fold_in(name)) is not None), None)
-    is_named = _is_plain(path.stem) or any(map(SPLIT_WORD.fullmatch, words))
+    is_named = _names_a_split(path.stem) or any(map(SPLIT_WORD.fullmatch, words))
     if suffix in OPAQUE:
         if path.name == "splits_final.pkl" and path.with_suffix(".json").is_file():
             return []
@@ -175,10 +183,11 @@ def marks_in(path: Path, root: Path, is_case: Callable[[str], bool]) -> list[Mar
                 f"{path} seems to split the cases, but {suffix} files are not read. Save it as CSV or JSON."
             )
         return []
-    text = lists.start_of(path)
-    mentions = any(is_case(word) for word in re.split(r"[\s,;|\"'\[\]:]+", text) if not word.isdigit())
-    is_sure = _is_plain(path.stem) or (suffix != ".txt" and not text.strip())
-    is_sure |= _says_split(path) and (mentions or is_named or suffix in (".csv", ".tsv"))
+    text, says_split = lists.start_of(path), _says_split(path)
+    tokens = re.split(r"[\s,;|\"'\[\]:]+", text) if says_split or is_named or part else []
+    mentions = any(is_case(token) for token in tokens if not token.isdigit())
+    is_sure = _names_a_split(path.stem) or (suffix != ".txt" and not text.strip())
+    is_sure |= says_split and (mentions or is_named or suffix in (".csv", ".tsv"))
     # Facts about the training cases, as in train_labels.csv, need not cover them all.
     is_facts = part == "training" and suffix in (".csv", ".tsv") and bool(re.search(r"[,;\t]", text))
     if not (is_sure or (mentions and (is_named or (part and not is_facts)))):
