@@ -4,18 +4,11 @@ import re
 from pathlib import Path
 
 SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd|tiff?|png)$", re.I)
-PICTURE_SUFFIX = re.compile(r"\.(tiff?|png)$", re.I)
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
 
 
 def stem(path: str | Path) -> str:
     return SUFFIX.sub("", Path(path).name)
-
-
-def spacing_file(path: Path) -> Path:
-    """Where nnU-Net has the spacing of a TIFF stack: one file for all of a case's channels."""
-    own = path.with_name(f"{stem(path)}.json")
-    return own if own.is_file() else path.with_name(re.sub(r"_\d{4}$", "", stem(path)) + ".json")
 
 
 def companions(path: Path) -> list[Path]:
@@ -30,6 +23,6 @@ def companions(path: Path) -> list[Path]:
         named = re.search(r"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", path.read_text("latin1"), re.M)
         if named and (path.parent / named[1]).is_file():
             return [path, path.parent / named[1]]
-    if PICTURE_SUFFIX.search(path.name) and spacing_file(path).is_file():
-        return [path, spacing_file(path)]
+    if path.suffix.lower() in (".tif", ".tiff"):  # nnU-Net has a file with the spacing, for all of a case's channels
+        return [path, *filter(Path.is_file, [path.with_name(re.sub(r"_\d{4}$", "", stem(path)) + ".json")])]
     return [path]

@@ -162,12 +162,13 @@ class Said:
         listed = set().union(*(names for (part, _), names in parts.items() if part == "training"), *numbered.values())
         pool = listed or parts[EITHER, None] or everyone
         folds: dict[str, int | str | None] = {name: "training" if numbered else None for name in pool}
-        for fold, names in [*numbered.items(), ("validation", parts["validation", None])]:
-            if twice := sorted(name for name in names if isinstance(folds.get(name), int) and fold != "validation"):
+        for fold, names in numbered.items():
+            if twice := sorted(name for name in names if isinstance(folds.get(name), int)):
                 raise UserError(f"By {source}, {twice[0]} is validated in two folds.")
             folds |= dict.fromkeys(names, fold)
-        for (part, fold), names in parts.items():
-            if part == "training" and fold in numbered and names - self.tests != listed - numbered[fold] - self.tests:
+        folds |= dict.fromkeys(parts["validation", None], "validation")
+        for fold, names in numbered.items():
+            if (trained := parts.get(("training", fold))) and trained - self.tests != listed - names - self.tests:
                 raise UserError(f"By {source}, fold {fold} does not train on just the other folds' cases.")
         if both := sorted(parts["validation", None] & listed) if not numbered else []:
             raise UserError(f"By {source}, {both[0]} is both for training and for validation.")

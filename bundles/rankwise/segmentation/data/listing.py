@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
-from rankwise.filenames import PICTURE_SUFFIX, SUFFIX, spacing_file, stem
+from rankwise.filenames import SUFFIX, companions, stem
 from rankwise.limits import MOST_CASES
-from rankwise.segmentation.data import masks
+from rankwise.segmentation.data import masks, pictures
 
 CHANNEL_NUMBER = re.compile(r"_(\d{4})$")
 
@@ -91,21 +91,19 @@ def visible(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".") and name != "__MACOSX"]
 
 
-def _are_data(pictures: Sequence[Path], folder: Path) -> bool:
+def _are_data(files: Sequence[Path], folder: Path) -> bool:
     """Most TIFF and PNG files are previews. Those of a dataset are named, described or accompanied as in nnU-Net."""
     description = folder.parent / "dataset.json"
     if description.is_file() and re.search(rb'"file_ending"\s*:\s*"\.(tif|png)', description.read_bytes(), re.I):
         return True
-    has_spacing = all(path.suffix.lower() != ".png" and spacing_file(path).is_file() for path in pictures)
-    return has_spacing or all(re.search(r"_000\d$", stem(path)) for path in pictures)
+    return all(companions(path)[1:] or re.search(r"_000\d$", stem(path)) for path in files)
 
 
 def image_files(folder: Path) -> list[Path]:
     """One path for each image: a .hdr/.img pair is listed by its header."""
     files = [path for path in visible(folder) if SUFFIX.search(path.name) and not masks.is_hidden(path)]
-    pictures = [path for path in files if PICTURE_SUFFIX.search(path.name)]
-    if pictures and not (len(pictures) == len(files) and _are_data(pictures, folder)):
-        files = [path for path in files if not PICTURE_SUFFIX.search(path.name)]
+    volumes = [path for path in files if not pictures.SUFFIX.search(path.name)]
+    files = files if files and not volumes and _are_data(files, folder) else volumes
     headers = {stem(path) for path in files if ".hdr" in path.name.lower()}
     return [path for path in files if not (re.search(r"\.img(\.gz)?$", path.name, re.I) and stem(path) in headers)]
 

@@ -1,23 +1,25 @@
 """nnU-Net's TIFF stacks and PNG pictures. They say nothing of the patient's sides, so their axes count as ITK's do."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.filenames import spacing_file
+from rankwise.filenames import companions
 from rankwise.limits import MOST_VALUES
 from rankwise.reading import read_json
 
+SUFFIX = re.compile(r"\.(tiff?|png)$", re.I)
 # A picture is one slice. With nnU-Net's thickness for it, no plan pools or resamples along that axis.
 PICTURE_SPACING = [999.0, 1.0, 1.0]
 
 
 def _spacing(path: Path) -> list[float]:
     """In the array's order, which has the slices first."""
-    file, remedy = spacing_file(path), 'Give it {"spacing": [between slices, between rows, between columns]} in mm.'
-    if not file.is_file():
-        raise UserError(f"{path} is a TIFF stack, whose spacing must be in {file}, which is missing. {remedy}")
+    file, remedy = companions(path)[-1], 'Give it {"spacing": [between slices, between rows, between columns]} in mm.'
+    if file == path:
+        raise UserError(f"{path} is a TIFF stack, whose spacing must be in <case>.json beside it. {remedy}")
     spacing = content.get("spacing") if isinstance(content := read_json(file), dict) else None
     if not (isinstance(spacing, list) and [isinstance(s, int | float) and s > 0 for s in spacing] == [True] * 3):
         raise UserError(f"{file} has no spacing of three positive numbers. {remedy}")
@@ -46,6 +48,6 @@ def read(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, None]:
             array = np.asarray(picture)[None]
     else:
         array = _tiff(path)
-    spacing = PICTURE_SPACING if len(array) == 1 and not spacing_file(path).is_file() else _spacing(path)
+    spacing = PICTURE_SPACING if len(array) == 1 and not companions(path)[1:] else _spacing(path)
     array = array.astype(np.uint8) if array.dtype == bool else array
     return array.swapaxes(0, 2), np.diag([-spacing[2], -spacing[1], spacing[0], 1.0]), None

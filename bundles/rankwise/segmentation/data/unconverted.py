@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.filenames import PICTURE_SUFFIX, SUFFIX
-from rankwise.segmentation.data import brats, lists
+from rankwise.filenames import SUFFIX
+from rankwise.segmentation.data import brats, lists, pictures
 from rankwise.segmentation.data.listing import Listing, visible
 
 # In a dataset's folder while it is being written.
@@ -40,7 +40,7 @@ def _kind(root: Path) -> str | None:
     kind = None
     for folder, below, names in islice(os.walk(root, followlinks=True), MOST_FOLDERS):
         below[:] = sorted(name for name in below if not name.startswith("."))
-        volumes = [name for name in names if SUFFIX.search(name) and not PICTURE_SUFFIX.search(name)]
+        volumes = [name for name in names if SUFFIX.search(name) and not pictures.SUFFIX.search(name)]
         if any(_is_dicom(Path(folder, name)) for name in sorted(name for name in names if not SUFFIX.search(name))[:5]):
             return "DICOM files"
         if any(name.lower().endswith(".seg.nrrd") for name in volumes):
