@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rankwise.errors import UserError
 from rankwise.filenames import stem
+from rankwise.segmentation.data.kinship import DATE, VISIT_WORD
 from rankwise.segmentation.data.listing import composed, name_from_files, numbers_in
 from rankwise.segmentation.data.lists import part_in
-from rankwise.segmentation.data.splits import DATE, VISIT_WORD
 from rankwise_tools.convert import slicer, workers
 from rankwise_tools.convert.model import Annotation, Examination, Findings, Image, listed
 from rankwise_tools.convert.series import Series
