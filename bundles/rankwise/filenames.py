@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd)$", re.I)
+SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd|tiff?|png)$", re.I)
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
 
 
@@ -23,4 +23,6 @@ def companions(path: Path) -> list[Path]:
         named = re.search(r"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", path.read_text("latin1"), re.M)
         if named and (path.parent / named[1]).is_file():
             return [path, path.parent / named[1]]
+    if path.suffix.lower() in (".tif", ".tiff"):  # nnU-Net has a file with the spacing, for all of a case's channels
+        return [path, *filter(Path.is_file, [path.with_name(re.sub(r"_\d{4}$", "", stem(path)) + ".json")])]
     return [path]

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.errors import UserError
-from rankwise.filenames import SUFFIX, stem
+from rankwise.filenames import SUFFIX, companions, stem
 from rankwise.limits import MOST_CASES
-from rankwise.segmentation.data import masks
+from rankwise.segmentation.data import masks, pictures
 
 CHANNEL_NUMBER = re.compile(r"_(\d{4})$")
 
@@ -53,7 +53,8 @@ class Listing:
     """`description` is the dataset's JSON file, if it has one, for its channel and label names.
 
     `tests` are the cases that the dataset keeps for testing. Their files need not exist. `columns` are the names of
-    a table's image columns, if it has several.
+    a table's image columns, if it has several. `followed` are the files beside the data that gave the split, and
+    `doubts` say why cases that are meant to be held out might not be.
     """
 
     layout: str
@@ -65,12 +66,15 @@ class Listing:
     unused: list[str] = field(default_factory=list)
     tests: list[Case] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
+    followed: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:
         """Where the cases came from, and which files beside them might have listed others."""
         names = ", ".join(self.unused[:10]) + (" and more" if self.unused[10:] else "")
-        return f"{self.layout} (not used: {names})" if names else self.layout
+        layout = f"{self.layout}, split by {', '.join(self.followed)}" if self.followed else self.layout
+        return f"{layout} (not used: {names})" if names else layout
 
     @property
     def channels(self) -> list[str] | None:
@@ -87,9 +91,19 @@ def visible(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".") and name != "__MACOSX"]
 
 
+def _are_data(files: Sequence[Path], folder: Path) -> bool:
+    """Most TIFF and PNG files are previews. Those of a dataset are named, described or accompanied as in nnU-Net."""
+    description = folder.parent / "dataset.json"
+    if description.is_file() and re.search(rb'"file_ending"\s*:\s*"\.(tif|png)', description.read_bytes(), re.I):
+        return True
+    return all(companions(path)[1:] or re.search(r"_000\d$", stem(path)) for path in files)
+
+
 def image_files(folder: Path) -> list[Path]:
     """One path for each image: a .hdr/.img pair is listed by its header."""
     files = [path for path in visible(folder) if SUFFIX.search(path.name) and not masks.is_hidden(path)]
+    volumes = [path for path in files if not pictures.SUFFIX.search(path.name)]
+    files = files if files and not volumes and _are_data(files, folder) else volumes
     headers = {stem(path) for path in files if ".hdr" in path.name.lower()}
     return [path for path in files if not (re.search(r"\.img(\.gz)?$", path.name, re.I) and stem(path) in headers)]
 
@@ -114,6 +128,12 @@ def check_count(cases: int, source: object) -> None:
 def composed(text: str) -> str:
     """macOS stores accents apart from their letters; everyone else joins them."""
     return unicodedata.normalize("NFC", text)
+
+
+def numbers_in(name: str) -> tuple[int, ...]:
+    """Less those of channels, as in T1 and _0000."""
+    plain = re.sub(r"(?i)(?<![a-z])t[12](?!\d)|(?<=\d)_000\d$", "", name)
+    return tuple(map(int, re.findall(r"\d+", plain)))
 
 
 def locate(text: str, bases: Sequence[Path]) -> str:
