@@ -11,7 +11,7 @@ from pathlib import Path
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import ITK_READERS
 from rankwise_tools import leftovers
-from rankwise_tools.convert import credit, sources, summary, workers
+from rankwise_tools.convert import coding, credit, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases
 from rankwise_tools.convert.dataset import KEY, Dataset
@@ -50,6 +50,7 @@ class Conversion:
         self.findings = sources.find(request.source, request.workers)
         if not (self.findings.examinations or self.findings.problems):
             raise UserError(NOTHING.format(request.source))
+        self.classes.join(coding.synonyms(self.findings.examinations))
         self.choices: list[Choice] = []
 
     def choose(self) -> None:

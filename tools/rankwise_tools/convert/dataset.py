@@ -19,7 +19,7 @@ from rankwise.reading import read_json
 from rankwise.segmentation.data import headers, splits
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.unconverted import UNFINISHED
-from rankwise_tools.convert import grids
+from rankwise_tools.convert import coding, grids
 from rankwise_tools.convert.classes import Classes
 from rankwise_tools.convert.merging import Merger, Outcome
 from rankwise_tools.convert.model import Choice
@@ -27,7 +27,7 @@ from rankwise_tools.convert.model import Choice
 KEY, RECORDS = "private/key.json", f"{owned.RECEIPTS}/converted"
 FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 OUR_FILE = re.compile(r"case_\d{5,}(_\d{4})?\.nii\.gz")
-REVISION = 2  # of how cases are read and written; those of another are converted again
+REVISION = 3  # of how cases are read and written; those of another are converted again
 
 
 def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
@@ -124,7 +124,7 @@ class Dataset:
             for one in choice.annotations
         ]
         parts = rankwise.__version__, REVISION, states, drawn, list(map(str, choice.channels)), list(channels), unite
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()
+        return hashlib.sha256(ascii((parts, bool(classes.asked))).encode()).hexdigest()
 
     def write_case(
         self, choice: Choice, classes: Classes, channels: Sequence[str], unite: bool
@@ -171,6 +171,7 @@ class Dataset:
             "labels": {"background": 0, **{name: value for value, name in enumerate(classes.names, start=1)}},
             "numTraining": sum(choice.examination.fold != "test" for choice in choices),
             "file_ending": ".nii.gz",
+            **({"codes": codes} if (codes := coding.of_classes(choices, classes)) else {}),
             "annotated": {self.names[choice]: list(outcomes[choice].voxels) for choice in choices},
             "patients": {self.names[choice]: self.patients[choice.examination.patient] for choice in choices},
         }

@@ -86,7 +86,7 @@ def _scores(chosen: Any, sources: list[scored.Scored]) -> list[str]:
 
 def _patients_of_data(dataset_dir: Any, datalist: Any, cases: list[str]) -> patients.Patients:
     paths = (path and os.path.abspath(os.path.expanduser(path)) for path in (dataset_dir, datalist))
-    listing = layouts.discover(next(paths), next(paths), labelled=True)
+    listing = layouts.discover(next(paths), next(paths), labelled=True, has_split=True)
     if unknown := sorted({*cases} - {case.name for case in listing.cases}):
         raise UserError(f"{listing.source} lacks the case {unknown[0]}. Give the data that was scored.")
     return patients.of_cases(listing.cases, {*cases})

@@ -116,7 +116,8 @@ class Data:
             listing = listing_of(entries, [Path(options.dataset_dir or ".")], self.labelled, "of the host application")
         else:
             with masks.hidden_in(Path(options.output_dir) if self.for_inference and options.output_dir else None):
-                listing = layouts.discover(options.dataset_dir, options.datalist, self.labelled, self.for_inference)
+                where = options.dataset_dir, options.datalist
+                listing = layouts.discover(*where, self.labelled, self.for_inference, bool(options.split), self._begun)
         check_count(len(listing.cases), "The data")
         if options.modality:
             listing.description = {**listing.description, "channel_names": options.modality}
@@ -159,6 +160,12 @@ class Data:
     def _begun_with(self) -> set[str]:
         """The training cases of the run that is being continued."""
         return migrations.training_cases(Path(self.options.output_dir)) if self._may_resume else set()
+
+    @property
+    def _begun(self) -> Path | None:
+        """The split of the run that is being continued or evaluated."""
+        path = Path(self.options.output_dir, "split.json") if self._begun_with else self.model.split
+        return path if path and path.is_file() else None
 
     @property
     def _may_resume(self) -> bool:

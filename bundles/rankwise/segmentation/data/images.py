@@ -19,7 +19,7 @@ from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError
 from rankwise.filenames import PAIR_SUFFIX, companions
 from rankwise.limits import MOST_VALUES, memory_for
-from rankwise.segmentation.data import dicom, headers
+from rankwise.segmentation.data import dicom, headers, pictures
 from rankwise.segmentation.data.headers import Header
 from rankwise.wording import counted
 
@@ -263,6 +263,7 @@ def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volum
         if not os.path.exists(path):
             raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
         reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
+        reader = pictures.read if pictures.SUFFIX.search(path.name) else reader
     try:
         with memory_for(path):
             array, affine, header = reader(path, header_only)

@@ -7,6 +7,7 @@ import numpy as np
 from pydicom import Dataset, uid
 
 import rankwise
+from rankwise.segmentation.formats import codes
 from rankwise.segmentation.formats.contours import outlines
 from rankwise.segmentation.formats.segmentation import MAKER, Segment, Segmentation
 from rankwise.segmentation.formats.series import Series, item, short_name
@@ -74,4 +75,5 @@ def encode(found: Segmentation) -> bytes:
         dataset.RTROIObservationsSequence.append(
             item(ObservationNumber=number, ReferencedROINumber=number, RTROIInterpretedType="", ROIInterpreter="")
         )
+        dataset.RTROIObservationsSequence[-1].update(codes.as_dicom(segment.codes, codes.RTSTRUCT_TYPE))
     return series.to_bytes(dataset)

@@ -225,6 +225,8 @@ class Planner:
                 for name, record in records.items()
             ]
             data["volumes_ml"] = volumes.ranges(sizes)
+            if codes := self.data.listing.description.get("codes"):
+                data["codes"] = codes
         if self.task == "train":
             data["seen"] = self.data.seen_after_training()
         return data

@@ -68,7 +68,7 @@ class Outputs:
         """`model` is the predictor's digest, and `origin` that of the model and the input."""
         path, geometry = self.path(case["name"], kind), case["geometry"]
         if kind in self.encoders:
-            owned.write(path, self._encode(case, kind, predictor.labels, model), private=kind in OF_DICOM)
+            owned.write(path, self._encode(case, kind, predictor, model), private=kind in OF_DICOM)
             owned.sign(path, *owned.receipt(path), ORIGIN + origin)
         else:
             path.parent.mkdir(exist_ok=True)
@@ -77,12 +77,13 @@ class Outputs:
             labels = predictor.labels if coding == "auto" else Labels.of_brats(coding)
             write_prediction(path, array, np.array(geometry["affine"]), origin, geometry.get("header"), labels)
 
-    def _encode(self, case: Mapping[str, Any], kind: str, labels: Labels, model: str) -> bytes:
+    def _encode(self, case: Mapping[str, Any], kind: str, predictor: Predictor, model: str) -> bytes:
         from rankwise.segmentation.formats.segmentation import Segment, Segmentation
 
-        classes = volumes.classes_in(volumes.count(case["pred"]), labels)
+        classes = volumes.classes_in(volumes.count(case["pred"]), predictor.labels)
+        codes = predictor.plan.data.get("codes", {})
         segments = [
-            Segment(name, members, tuple(bytes.fromhex(colour(place)[1:])))
+            Segment(name, members, tuple(bytes.fromhex(colour(place)[1:])), codes.get(name, {}))
             for place, (name, members) in enumerate(classes.items())
         ]
         source = Path(files_of(case["source"])[0])
