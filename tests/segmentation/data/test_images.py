@@ -266,8 +266,8 @@ def test_real_series_equal_their_references(series, real_data):
     ("tag", "value", "message"),
     [
         ("ImagePositionPatient", [5, -7, 11], "repeat positions: 11 lie at 10"),
-        ("PixelSpacing", [2, 2], "differ in direction or pixel size"),
-        ("ImageOrientationPatient", [0, 1, 0, 0, 0, -1], "differ in direction or pixel size"),
+        ("PixelSpacing", [2, 2], "some may be missing"),
+        ("ImageOrientationPatient", [0, 1, 0, 0, 0, -1], "some may be missing"),
     ],
 )
 def test_a_slice_that_does_not_belong_is_refused(tag, value, message, tmp_path):
@@ -304,8 +304,9 @@ def write_frames(path, heights, slopes=None):
 def test_each_frame_has_its_own_slope_and_place(slopes, step, tmp_path):
     path = write_frames(tmp_path / "frames.dcm", 11 + step * np.arange(11), slopes)
     for volume in map(images.read_volume, (path, tmp_path)):
-        np.testing.assert_array_equal(volume.array[0], ARRAY * (slopes or 2) - 3)
-        np.testing.assert_allclose(volume.affine, AFFINE * [1, 1, step / 2.5, 1], atol=1e-5)
+        found = images.on_grid_of(images.Volume(ARRAY[None], AFFINE * [1, 1, step / 2.5, 1]), volume, "ab")
+        np.testing.assert_array_equal(found[0], ARRAY * (slopes or 2) - 3)
+        np.testing.assert_allclose(volume.affine[:, :3], AFFINE[:, :3], atol=1e-5)
 
 
 @pytest.mark.parametrize(("last", "message"), [(0, "repeat positions"), (12, "unevenly spaced")])

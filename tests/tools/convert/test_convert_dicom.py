@@ -17,9 +17,10 @@ import dicom_phantoms as phantoms  # noqa: E402
 from converting import assert_holds, convert  # noqa: E402
 from dicom_phantoms import TO_RAS, box, decimals, item  # noqa: E402
 from rankwise.segmentation.data.images import read_volume  # noqa: E402
+from rankwise.segmentation.dicom import files  # noqa: E402
 from rankwise.segmentation.formats import dicom_seg, rtstruct, seg_nrrd  # noqa: E402
 from rankwise.segmentation.formats.segmentation import Segment, Segmentation  # noqa: E402
-from rankwise_tools.convert import dicom_files, dicom_index, polygons  # noqa: E402
+from rankwise_tools.convert import dicom_index, polygons  # noqa: E402
 from segmentation.formats.test_formats import PLACEMENTS, blobs  # noqa: E402
 
 FIRST, SECOND = "MRN-4700", "MRN-4701"
@@ -420,12 +421,6 @@ def undecodable(syntax):
     return lambda patient: edit(patient.files[3], change, implicit_vr=False, little_endian=True)
 
 
-def drifting(patient):
-    for z, path in enumerate(patient.files):
-        position = decimals([-20, -31, 40 + 2.5 * z + 0.4 * max(z - 6, 0)])
-        edit(path, lambda dataset, position=position: dataset.update({"ImagePositionPatient": position}))
-
-
 def every_other_missing(patient):
     """What is left is evenly spaced, so only the slices that the contours name can tell."""
 
@@ -448,7 +443,6 @@ FAULTS = {
     "missing last slices": (lambda p: [path.unlink() for path in p.files[-4:]], "beyond the series' ends"),
     "every other slice missing": (every_other_missing, "5 slices that are missing"),
     "a SEG's last slices missing": (seg_and(lambda p: [f.unlink() for f in p.files[-4:]]), "beyond the series' ends"),
-    "two slice spacings": (drifting, "2.5 to 2.9 mm apart"),
     "a slice twice": (
         lambda p: phantoms.save(p.folder / "x", uid.CTImageStorage, twin(p.slices[2])),
         "repeat positions",
@@ -513,11 +507,11 @@ def test_a_structure_set_is_never_read_in_part(has_lengths, patient):
 
 
 def test_a_decoder_that_dies_costs_only_its_case(patient, source, monkeypatch):
-    other, decode = Patient(source / "b", 1), dicom_files.stored_pixels
+    other, decode = Patient(source / "b", 1), files.stored_pixels
 
     def dying(dataset, path, index):
         return os.kill(os.getpid(), signal.SIGKILL) if path == other.files[2] else decode(dataset, path, index)
 
-    monkeypatch.setattr(dicom_files, "stored_pixels", dying)
+    monkeypatch.setattr(files, "stored_pixels", dying)
     patient.assert_in(data := convert(source))
     assert data.errors[0].startswith(f"error: {SECOND}: its process was killed")

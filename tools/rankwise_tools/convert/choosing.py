@@ -2,23 +2,26 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rankwise.errors import UserError
+from rankwise.segmentation.data.choosing import beside, described, kind_of, modality_named, only
+from rankwise.segmentation.data.recipe import Recipe
+from rankwise.segmentation.dicom.series import Series
 from rankwise_tools.convert.classes import Classes
 from rankwise_tools.convert.model import Annotation, Choice, Examination, Findings, Image, listed
-
-SYNONYMS = {"PET": "PT", "MRI": "MR"}
 
 
 class LeftOut(Exception):
     """The examination has nothing of what was asked for."""
 
 
-def _only(images: Sequence[Image], what: str) -> Image:
-    if len(images) > 1:
-        raise UserError(f"{what} is ambiguous: {listed(images)}. Choose with --series, by modality or description.")
-    return images[0]
+def _identity(examination: Examination, series: Series) -> dict[str, Any]:
+    """Of the case that one of a study's phases makes."""
+    name = f"{series.uid} {series.description}"
+    return {"identity": f"{examination.identity} {name}", "title": f"{examination.title}, {series}"}
 
 
 def _names(images: Sequence[Image]) -> tuple[str, ...]:
@@ -33,6 +36,7 @@ class Chooser:
     ) -> None:
         self.findings, self.root, self.series, self.classes = findings, root, series, classes
         self.annotations = annotations.casefold()
+        self.left_out: dict[Examination, str] = {}
         examinations = findings.examinations
         self.modalities = {image.modality for one in examinations for image in one.images} - {""}
         sets = [_names(one.images) for one in examinations if one.are_channels and one.annotations]
@@ -42,10 +46,8 @@ class Chooser:
             self.usual = Counter(names for names in sets if len(names) == 1).most_common(1)[0][0]
 
     def _matching(self, term: str, images: Sequence[Image]) -> list[Image]:
-        if (modality := SYNONYMS.get(term.upper(), term.upper())) in self.modalities:
-            return [image for image in images if image.modality == modality]
-        whole = [image for image in images if term.casefold() in map(str.casefold, image.spellings)]
-        return whole or [image for image in images if term.casefold() in image.description.casefold()]
+        modality = modality_named(term, self.modalities)
+        return [image for image in images if image.modality == modality] if modality else described(term, images)
 
     def _wanted(self, examination: Examination) -> list[Annotation]:
         if not (found := [one for one in examination.annotations if one.names]):
@@ -66,21 +68,13 @@ class Chooser:
         others = self._matching(term, examination.elsewhere)
         if not (found or others):
             raise UserError(f"no series matches {term!r}. It has {listed(examination.images)}.")
-        if labelled:
-            shared = [[one for one in part if one.frame == labelled.frame != ""] for part in (found, others)]
-            if not any(shared):
-                raise UserError(
-                    f"{listed(found or others)} is in another frame of reference than the labelled {labelled}, so "
-                    "positions cannot be compared. Register it first, or leave it out of --series."
-                )
-            found = shared[0] or shared[1]
-        return _only(found, f"--series {term}")
+        return beside(labelled, found, others, f"--series {term}") if labelled else only(found, f"--series {term}")
 
     def _usual_channels(self, examination: Examination) -> list[Image]:
         """Those that most cases have."""
         images = examination.images
         if not examination.are_channels or (len(self.usual) == 1 and len(images) == 1):
-            return [_only(images, "its image")]
+            return [only(images, "its image")]
         if (names := _names(images)) == self.usual:
             return images
         if any(names.count(name) != 1 for name in self.usual):
@@ -90,15 +84,35 @@ class Chooser:
     def _classes_of(self, annotations: Sequence[Annotation]) -> set[int]:
         return {self.classes.value(name) for one in annotations for name in one.names if self.classes.wants(name)}
 
-    def _choose(self, examination: Examination) -> Choice:
-        annotations = self._wanted(examination)
+    def _drawn_on(self, examination: Examination) -> list[Image]:
+        """The series that have wanted structures: of them, those of the first term of `--series` that has any."""
+        drawn_on = list(dict.fromkeys(image for one in self._wanted(examination) for image in one.on))
         matches = [self._matching(term, examination.images) for term in self.series]
         if self.series and not any(matches):
             raise LeftOut(f"--series matches none of {listed(examination.images)}")
-        labelled = None
-        if drawn_on := list(dict.fromkeys(image for one in annotations for image in one.on)):
-            chosen = ([image for image in images if image in drawn_on] for images in matches)
-            labelled = _only(next(filter(None, chosen), drawn_on), "the labelled series")
+        return next(filter(None, ([image for image in images if image in drawn_on] for images in matches)), drawn_on)
+
+    def _phases(self, examination: Examination) -> list[Examination]:
+        """One for each phase or time point that has structures of its own. MR's sequences are no phases."""
+        try:
+            phases = [one for one in self._drawn_on(examination) if isinstance(one, Series)]
+        except LeftOut:
+            return [examination]
+        kinds = {(one.modality, one.modality == "MR" and kind_of(one)) for one in phases}
+        is_shared = any(len({*one.on} & {*phases}) > 1 for one in self._wanted(examination))
+        if len(phases) < 2 or len(kinds) > 1 or is_shared:
+            return [examination]
+        parts = []
+        for phase in phases:
+            others = {*phases} - {phase}
+            images = [one for one in examination.images if one not in others]
+            drawn = [one for one in examination.annotations if not others & {*one.on}]
+            parts.append(replace(examination, images=images, annotations=drawn, **_identity(examination, phase)))
+        return parts
+
+    def _choose(self, examination: Examination) -> Choice:
+        annotations, drawn_on = self._wanted(examination), self._drawn_on(examination)
+        labelled = only(drawn_on, "the labelled series") if drawn_on else None
         if self.series:
             channels = [self._channel(term, examination, labelled) for term in self.series]
         else:
@@ -116,18 +130,48 @@ class Chooser:
 
     def choices(self) -> list[Choice]:
         """Those that can be made. What becomes of the other examinations is added to the findings."""
-        found, left_out = [], []
+        found = []
+        self.findings.examinations = [part for one in self.findings.examinations for part in self._phases(one)]
         for examination in self.findings.examinations:
             try:
                 found.append(self._choose(examination))
             except LeftOut as reason:
-                left_out.append((examination, reason))
+                self.left_out[examination] = str(reason)
             except UserError as error:
                 self.findings.fail(examination.title, str(error))
+        return found
+
+    def unlabelled(self, recipe: Recipe | None, labelled: Sequence[Choice]) -> list[Choice]:
+        """The studies and phases that nothing is drawn on, as prediction would take them. Says what is left out."""
         failed = {problem.case for problem in self.findings.problems if problem.is_error}
-        for examination, why in left_out:
-            if examination.annotations or not failed & {examination.title, examination.patient}:
-                self.findings.warn(examination.title, f"left out: {why}.")
+        used = {image for choice in labelled for image in (*choice.channels, choice.labelled)}
+        used |= {image for one in self.findings.examinations for drawn in one.annotations for image in drawn.on}
+        found, cases = [], {choice.examination: choice.labelled for choice in labelled}
+        for examination in list(self.findings.examinations):
+            title, why, own = examination.title, self.left_out.get(examination), cases.get(examination)
+            if not examination.annotations and failed & {title, examination.patient}:
+                continue  # its structures may be what failed
+            if recipe and self.findings.layout.startswith("DICOM") and (own or not examination.annotations):
+                images = [
+                    one for one in examination.images if one not in used or (own and one.modality != own.modality)
+                ]
+                try:
+                    phases: Any = recipe.cases(images, examination.elsewhere)
+                except UserError as error:
+                    phases, why = [], why and f"{why}, and {str(error).rstrip('.')}"
+                for grid, channels in phases:
+                    if grid in used or (own and (grid.modality, kind_of(grid)) != (own.modality, kind_of(own))):
+                        continue
+                    part = replace(examination, annotations=[], fold="test")
+                    if own or phases[1:]:
+                        part = replace(part, images=channels, **_identity(examination, grid))
+                    else:
+                        self.findings.examinations.remove(examination)
+                    self.findings.examinations.append(part)
+                    found.append(Choice(part, channels, [], grid))
+                    used, why = used | {grid}, None
+            if why:
+                self.findings.warn(title, f"left out: {why}.")
         return found
 
 

@@ -61,6 +61,7 @@ def convert(
         raise UserError(f"convert has no flag --{next(iter(unknown))}. See rankwise convert --help.")
     if missing := [name for name in LIBRARIES if not find_spec(name)]:
         raise UserError(f"convert needs {missing[0]}. In rankwise's folder, run: pip install '.[formats]'")
+    import rankwise.segmentation.dicom  # noqa: F401  (before anything imports pydicom)
     from rankwise_tools.convert import conversion
 
     is_dry, folder = switch("dry_run", dry_run), _text("output_dir", output_dir)

@@ -1,7 +1,6 @@
 """The course of a conversion: find, choose, write each case, describe the whole."""
 
 import importlib
-import re
 import shlex
 import sys
 from contextlib import suppress
@@ -12,10 +11,10 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data import splits
 from rankwise.segmentation.data.images import ITK_READERS
 from rankwise_tools import leftovers
-from rankwise_tools.convert import credit, sources, summary, workers
+from rankwise_tools.convert import credit, recording, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases
-from rankwise_tools.convert.dataset import KEY, Dataset
+from rankwise_tools.convert.dataset import KEY, Dataset, images_of
 from rankwise_tools.convert.model import Choice, listed
 
 NOTHING = (
@@ -52,21 +51,27 @@ class Conversion:
         if not (self.findings.examinations or self.findings.problems):
             raise UserError(NOTHING.format(request.source))
         self.choices: list[Choice] = []
+        self.unlabelled: list[Choice] = []
 
     def choose(self) -> None:
         request, findings = self.request, self.findings
         sources.group(findings, request.group_pattern or None)
         if found := [name for one in findings.examinations for drawn in one.annotations for name in drawn.names]:
             self.classes.require_among(found)
-        self.choices = Chooser(findings, self.root, request.series, request.annotations, self.classes).choices()
+        chooser = Chooser(findings, self.root, request.series, request.annotations, self.classes)
+        self.choices = chooser.choices()
         self.dataset.number(self.choices)
         if not self.choices:
+            chooser.unlabelled(None, [])
             has_cause = found or any(problem.is_error for problem in findings.problems)
             raise UserError("No case can be converted." if has_cause else NOTHING.format(request.source))
         used = [name for choice in self.choices for one in choice.annotations for name in one.names]
         self.spellings = self.classes.settle(used)
         self.channels = channel_names(self.choices, request.series, request.modality)
         self._check_patients()
+        grids = {choice: choice.labelled for choice in self.choices if choice.labelled}
+        self.unlabelled = chooser.unlabelled(recording.recipe_of(grids, request.series, self.channels), self.choices)
+        self.dataset.number([*self.choices, *self.unlabelled])
 
     def _check_patients(self) -> None:
         titles = {self.dataset.names[choice]: choice.examination for choice in self.choices}
@@ -74,13 +79,12 @@ class Conversion:
         split = self.dataset.split(self.choices)
         for leak in splits.leaks(split, patients, "its patient is that of", "Put both in one fold."):
             self.findings.warn(titles[leak.case].title, leak.message)
-        for patient in {str(patient) for patient in patients.values() if len(str(patient)) > 3}:
-            for name in (*self.classes.names, *self.channels):
-                if re.search(rf"(?<![^\W_]){re.escape(patient)}(?![^\W_])", name, re.I):
-                    raise UserError(
-                        f"The name {name!r} holds a patient's id, which would get into dataset.json. Rename it with "
-                        "--aliases or --modality, or leave it out with --classes."
-                    )
+        for name in (*self.classes.names, *self.channels):
+            if recording.names_a_patient(name, set(map(str, patients.values()))):
+                raise UserError(
+                    f"The name {name!r} holds a patient's id, which would get into dataset.json. Rename it with "
+                    "--aliases or --modality, or leave it out with --classes."
+                )
 
     def drawn(self, choice: Choice) -> list[str]:
         names = [name for one in choice.annotations for name in one.names if self.classes.wants(name)]
@@ -103,7 +107,9 @@ def show(request: Request) -> None:
     print(f"Layout: {job.findings.layout}\n\n{summary.inventory(job.findings, job.dataset.names)}\n")
     if is_sound:
         print(summary.classes(job.spellings, job.classes.names, list(map(job.drawn, job.choices))), end="\n\n")
-        print(f"This would make {summary.cases(job.choices)}, with the channels {listed(job.channels)}.")
+        print(
+            f"This would make {summary.cases(job.choices + job.unlabelled)}, with the channels {listed(job.channels)}."
+        )
     job.report_problems()
     print("Nothing was written. Damaged pixels, missing slices and overlaps show only when the cases are converted.")
 
@@ -112,7 +118,7 @@ def _import_readers(choices: list[Choice]) -> None:
     """Once, and not in every case's process."""
     files = [image.files[0] for choice in choices for image in choice.channels]
     files += [one.path for choice in choices for one in choice.annotations]
-    if {path.suffix.lower() for path in files} & ITK_READERS.keys() - {".dcm"}:
+    if {path.suffix.lower() for path in files} & ITK_READERS.keys():
         with suppress(ImportError):  # each case that needs it says so
             importlib.import_module("SimpleITK")
 
@@ -135,25 +141,26 @@ def _write(job: Conversion) -> None:
     _import_readers(job.choices)
     results = workers.each(
         lambda choice: dataset.write_case(choice, job.classes, job.channels, request.unite),
-        *(job.choices, request.workers, "Converting"),
+        *(job.choices + job.unlabelled, request.workers, "Converting"),
     )
-    outcomes, kept = {}, 0
-    for choice, result in zip(job.choices, results, strict=True):
+    outcomes, grids, kept = {}, {}, 0
+    for choice, result in zip(job.choices + job.unlabelled, results, strict=True):
         if isinstance(result, UserError):
             findings.fail(choice.examination.title, str(result))
             continue
-        outcomes[choice], was_there = result
+        outcomes[choice], place, was_there = result
+        grids |= {choice: images_of(choice)[place]} if choice.annotations else {}
         kept += was_there
         for note in outcomes[choice].notes:
             findings.warn(choice.examination.title, note)
-    if not outcomes:
+    if not grids:
         job.report_problems()
         raise UserError("No case could be converted.")
     for folder in dataset.set_aside_all_but(list(outcomes)):
         findings.warn("dataset", f"files of an earlier run that no longer belong to it are kept in {folder}.")
-    dataset.finish(outcomes, job.classes, job.channels, terms)
+    dataset.finish(outcomes, job.classes, job.channels, terms, recording.recipe_of(grids, request.series, job.channels))
     print(f"Layout: {findings.layout}\nChannels: {listed(job.channels)}\n")
-    drawn = [list(outcome.voxels) for outcome in outcomes.values()]
+    drawn = [list(outcome.voxels) for choice, outcome in outcomes.items() if choice.annotations]
     print(summary.classes(job.spellings, job.classes.names, drawn), end="\n\n")
     print(summary.overlaps({choice.examination.title: outcome for choice, outcome in outcomes.items()}), end="\n\n")
     job.report_problems()

@@ -17,8 +17,11 @@ from rankwise.filenames import companions
 from rankwise.files import json_bytes, remove_partial_files, write_json
 from rankwise.reading import read_json
 from rankwise.segmentation.data import headers, splits
+from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.data.listing import Case
+from rankwise.segmentation.data.recipe import Recipe
 from rankwise.segmentation.data.unconverted import UNFINISHED
+from rankwise.segmentation.dicom.series import Series
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.classes import Classes
 from rankwise_tools.convert.merging import Merger, Outcome
@@ -27,7 +30,7 @@ from rankwise_tools.convert.model import Choice
 KEY, RECORDS = "private/key.json", f"{owned.RECEIPTS}/converted"
 FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 OUR_FILE = re.compile(r"case_\d{5,}(_\d{4})?\.nii\.gz")
-REVISION = 2  # of how cases are read and written; those of another are converted again
+REVISION = 3  # of how cases are read and written; those of another are converted again
 
 
 def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
@@ -39,6 +42,11 @@ def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
     if grids.is_sheared(affine):  # which a qform cannot hold
         image.set_qform(None)
     owned.write(path, gzip.compress(image.to_bytes(), compresslevel=1, mtime=0), durable=False, private=True)
+
+
+def images_of(choice: Choice) -> list[Image]:
+    """Its channels, and whatever else may give it its grid."""
+    return [*choice.channels, *([choice.labelled] if choice.labelled else choice.examination.images)]
 
 
 class Dataset:
@@ -104,16 +112,15 @@ class Dataset:
             remove_partial_files(self.folder / name / owned.RECEIPTS)
 
     def _paths(self, choice: Choice) -> list[Path]:
-        """The channels' files, and last the label's."""
+        """The channels' files, and last the label's, if it has one."""
         name, part = self.names[choice], "Ts" if choice.examination.fold == "test" else "Tr"
         images = [self.folder / f"images{part}" / f"{name}_{index:04d}.nii.gz" for index in range(len(choice.channels))]
-        return [*images, self.folder / f"labels{part}" / f"{name}.nii.gz"]
+        return [*images, self.folder / f"labels{part}" / f"{name}.nii.gz"] if choice.annotations else images
 
     @staticmethod
     def _stamp(choice: Choice, classes: Classes, channels: Sequence[str], unite: bool) -> str:
         """A digest of all that the case's files follow from. Source files count by their size and time of change."""
-        others = [choice.labelled] if choice.labelled else choice.examination.images
-        files = [path for image in (*choice.channels, *others) for path in image.files]
+        files = [path for image in images_of(choice) for path in image.files]
         files += [path for one in choice.annotations for path in companions(one.path)]
         states = [(str(p), (s := p.stat()).st_size, s.st_mtime_ns) if p.exists() else None for p in files]
         drawn = [
@@ -128,22 +135,24 @@ class Dataset:
 
     def write_case(
         self, choice: Choice, classes: Classes, channels: Sequence[str], unite: bool
-    ) -> tuple[Outcome, bool]:
-        """The outcome, and whether the case was there already."""
+    ) -> tuple[Outcome, int, bool]:
+        """The outcome, which of `images_of` gave the grid, and whether the case was there already."""
         paths, record = self._paths(choice), self.folder / RECORDS / f"{self.names[choice]}.json"
         stamp = self._stamp(choice, classes, channels, unite)
         if record.exists() and all(path.exists() and owned.is_ours(path) for path in paths):
             earlier = read_json(record)
             if earlier["stamp"] == stamp and not any(getattr(image, "fault", "") for image in choice.channels):
-                return Outcome(**earlier["outcome"]), True
+                return Outcome(**earlier["outcome"]), earlier["grid"], True
         record.unlink(missing_ok=True)
         merger = Merger(choice, classes, channels, unite)
-        label = merger.label()
-        for path, array in zip(paths, [*map(merger.channel, range(len(channels))), label], strict=True):
+        labels, grid = [merger.label()] if choice.annotations else [], images_of(choice).index(merger.labelled)
+        for path, array in zip(paths, [*map(merger.channel, range(len(channels))), *labels], strict=True):
             path.parent.mkdir(exist_ok=True)
             _write_volume(path, array, merger.grid.affine)
-        write_json(record, {"stamp": stamp, "outcome": asdict(merger.outcome)})
-        return merger.outcome, False
+        if any(isinstance(one, Series) and not one.is_even for one in (*choice.channels, merger.labelled)):
+            merger.outcome.notes.append("its slices are unevenly spaced, and are resampled to the finest spacing.")
+        write_json(record, {"stamp": stamp, "outcome": asdict(merger.outcome), "grid": grid})
+        return merger.outcome, grid, False
 
     def set_aside_all_but(self, choices: Sequence[Choice]) -> list[Path]:
         """Files of earlier runs whose cases have failed or are gone. Their labels may have other values."""
@@ -163,8 +172,15 @@ class Dataset:
         ]
         return splits.listed_split(cases) or splits.nnunet_split(cases)
 
-    def finish(self, outcomes: dict[Choice, Outcome], classes: Classes, channels: Sequence[str], credit: dict) -> None:
-        choices = sorted(outcomes, key=self.names.__getitem__)
+    def finish(
+        self,
+        outcomes: dict[Choice, Outcome],
+        classes: Classes,
+        channels: Sequence[str],
+        credit: dict,
+        recipe: Recipe | None,
+    ) -> None:
+        choices = sorted((choice for choice in outcomes if choice.annotations), key=self.names.__getitem__)
         description = {
             **credit,
             "channel_names": {str(index): name for index, name in enumerate(channels)},
@@ -174,6 +190,10 @@ class Dataset:
             "annotated": {self.names[choice]: list(outcomes[choice].voxels) for choice in choices},
             "patients": {self.names[choice]: self.patients[choice.examination.patient] for choice in choices},
         }
+        if unlabelled := sorted(self.names[choice] for choice in outcomes if not choice.annotations):
+            description["unlabelled"] = unlabelled
+        if recipe:
+            description["dicom"] = asdict(recipe)
         owned.write_json(self.folder / "splits_final.json", self.split(choices))
         owned.write_json(self.folder / "dataset.json", description)
         (self.folder / UNFINISHED).unlink()

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankwise.errors import UserError
-from rankwise_tools.convert.dicom_index import Patient
+from rankwise.segmentation.dicom.index import Patient
+from rankwise.segmentation.dicom.series import Series
 from rankwise_tools.convert.model import Examination, Findings, Image, listed
 from rankwise_tools.convert.references import DicomAnnotation
-from rankwise_tools.convert.series import Series
 
 
 def _named(annotation: DicomAnnotation, series: Sequence[Series]) -> list[Series]:

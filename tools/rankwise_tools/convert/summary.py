@@ -64,5 +64,7 @@ def problems(found: Sequence[Problem]) -> str:
 
 
 def cases(choices: Sequence[Choice]) -> str:
-    patients = {choice.examination.patient for choice in choices}
-    return f"{counted(len(choices), 'case')} of {counted(len(patients), 'patient')}"
+    labelled = [choice for choice in choices if choice.annotations]
+    patients, others = {choice.examination.patient for choice in labelled}, len(choices) - len(labelled)
+    more = f", and {others} without labels in imagesTs" if others else ""
+    return f"{counted(len(labelled), 'case')} of {counted(len(patients), 'patient')}{more}"

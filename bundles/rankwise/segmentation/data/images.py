@@ -5,9 +5,10 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from nibabel import orientations
 
 from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError
-from rankwise.filenames import PAIR_SUFFIX, companions
+from rankwise.filenames import PAIR_SUFFIX, SUFFIX, companions
 from rankwise.limits import MOST_VALUES, memory_for
-from rankwise.segmentation.data import dicom, headers
+from rankwise.segmentation.data import headers
 from rankwise.segmentation.data.headers import Header
 from rankwise.wording import counted
 
@@ -28,7 +29,9 @@ try:
 except ImportError:
     from gzip import GzipFile  # type: ignore[assignment]
 
-ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta", ".dcm": "GDCM"}
+ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta"}
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+FROM_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 MOST_GZIP_RATIO = 1032  # deflate cannot compress further
 # A slight turn about no special axis, which outweighs the rounding of a header.
 TIE_BREAKER = np.eye(3) + 1e-4 * np.array([[0, -1.0, 2.7], [1.0, 0, -6.1], [-2.7, 6.1, 0]])
@@ -89,6 +92,47 @@ class InMemory:
 
     def __deepcopy__(self, memo: Any) -> "InMemory":
         return self
+
+
+class Image:
+    """A scan. `modality` is in DICOM's words. It and `frame`, of reference, are empty where they are unknown."""
+
+    modality = ""
+    description = ""
+    frame = ""
+
+    @property
+    def files(self) -> list[Path]:
+        raise NotImplementedError
+
+    @property
+    def spellings(self) -> list[str]:
+        """What picks this image before others that merely contain it."""
+        return [self.description]
+
+    def read(self) -> Volume:
+        raise NotImplementedError
+
+    def __fspath__(self) -> str:
+        return str(self.files[0])
+
+    def __deepcopy__(self, memo: Any) -> "Image":
+        return self
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Name the file in whatever a library raises over it."""
+    try:
+        with memory_for(path):
+            yield
+    except UserError:
+        raise
+    except PermissionError as error:
+        raise UserError(f"{path} is unreadable: {error.strerror}. Correct its permissions.") from error
+    except Exception as error:  # the readers answer a damaged file with a dozen kinds
+        cause = " ".join(str(error).split())[-200:] or type(error).__name__
+        raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
 
 
 def _closest_axes(affine: np.ndarray) -> np.ndarray:
@@ -213,34 +257,21 @@ def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, He
     try:
         import SimpleITK as sitk
     except ImportError:
-        raise UserError(f"{path} needs a reader for NRRD, MetaImage and DICOM: pip install SimpleITK") from None
+        raise UserError(f"{path} needs a reader for NRRD and MetaImage: pip install SimpleITK") from None
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
-    files = [str(path)]
-    if path.is_dir():
-        series = sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(path))
-        if len(series) != 1:
-            raise UserError(f"{path} holds {len(series)} DICOM series. Keep exactly one series in each folder.")
-        files = list(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(path), series[0]))
     reader: Any = sitk.ImageFileReader()
-    reader.SetImageIO(f"{'GDCM' if path.is_dir() else ITK_READERS[path.suffix.lower()]}ImageIO")
-    reader.SetFileName(files[0])
+    reader.SetImageIO(f"{ITK_READERS[path.suffix.lower()]}ImageIO")
+    reader.SetFileName(str(path))
     reader.ReadImageInformation()
-    shape = (*reader.GetSize()[:2], math.prod(reader.GetSize()[2:]) * len(files), reader.GetNumberOfComponents())
+    shape = (*reader.GetSize()[:2], math.prod(reader.GetSize()[2:]), reader.GetNumberOfComponents())
     check_size(path, shape)
     if math.prod(shape) > MOST_GZIP_RATIO * sum(part.stat().st_size for part in companions(path)):
         raise _truncated(path, shape[:-1])
     if header_only:
         return np.broadcast_to(np.uint8(0), shape), np.eye(4), None
-    is_dicom = path.is_dir() or path.suffix.lower() == ".dcm"
-    if not is_dicom:
-        value_bytes = min(sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent(), 4)  # a long may have 4
-        if math.prod(shape) * value_bytes > _bytes_held(path):
-            raise _truncated(path, shape[:-1])
-    if len(files) > 1:
-        reader = sitk.ImageSeriesReader()
-        reader.SetFileNames(files)
-        reader.MetaDataDictionaryArrayUpdateOn()
-        reader.SetOutputPixelType(sitk.sitkFloat32 if shape[-1] == 1 else sitk.sitkVectorFloat32)  # not the first's
+    value_bytes = min(sitk.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent(), 4)  # a long may have 4
+    if math.prod(shape) * value_bytes > _bytes_held(path):
+        raise _truncated(path, shape[:-1])
     image = reader.Execute()
     array, dimensions = sitk.GetArrayFromImage(image), image.GetDimension()
     array = array.transpose(*range(dimensions - 1, -1, -1), *range(dimensions, array.ndim))
@@ -248,31 +279,45 @@ def _read_itk(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, He
     if dimensions >= 3:
         affine[:3, :3] = (np.reshape(image.GetDirection(), (dimensions, dimensions)) * image.GetSpacing())[:3, :3]
         affine[:3, 3] = image.GetOrigin()[:3]
-    if len(files) > 1:
-        affine[:3, 2] = dicom.slice_step(path, reader)
-    elif is_dicom and shape[2] > 1:
-        array = dicom.mend_frames(path, files[0], array, affine)
-    return array, np.diag([-1.0, -1.0, 1.0, 1.0]) @ affine, None  # ITK's world is LPS
+    return array, FROM_LPS @ affine, None
 
 
-def read_volume(path: str | Path | InMemory, header_only: bool = False) -> Volume:
+def is_dicom(path: Path) -> bool:
+    """Whether an image is that: a folder, or a file that says so by its name or its content."""
+    if path.is_dir() or path.suffix.lower() in DICOM_SUFFIXES:
+        return True
+    if SUFFIX.search(path.name) or not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def require_pydicom(path: object) -> None:
+    if not find_spec("pydicom"):
+        raise UserError(f"{path} needs a reader for DICOM: pip install pydicom")
+
+
+def _read_dicom(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, Header | None]:
+    require_pydicom(path)
+    from rankwise.segmentation.dicom.index import series_at
+
+    series = series_at(path)
+    array = np.broadcast_to(np.uint8(0), series.shape) if header_only else series.read().array[0]
+    return array, series.affine, None
+
+
+def read_volume(path: str | Path | InMemory | Image, header_only: bool = False) -> Volume:
     """Read one file or DICOM folder. With `header_only`, only the array's shape is meaningful."""
+    if isinstance(path, Image):
+        return path.read()
     reader: Any = _read_memory
     if not isinstance(path, InMemory):
         path = Path(path)
         if not os.path.exists(path):
             raise UserError(f"{path} does not exist. Restore it, or take the case out of the list.")
-        reader = _read_itk if path.is_dir() or path.suffix.lower() in ITK_READERS else _read_nifti
-    try:
-        with memory_for(path):
-            array, affine, header = reader(path, header_only)
-    except UserError:
-        raise
-    except PermissionError as error:
-        raise UserError(f"{path} is unreadable: {error.strerror}. Correct its permissions.") from error
-    except Exception as error:  # the readers answer a damaged file with a dozen kinds
-        cause = " ".join(str(error).split())[-200:]
-        raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
+        reader = _read_dicom if is_dicom(path) else _read_itk if path.suffix.lower() in ITK_READERS else _read_nifti
+    with reading(path):
+        array, affine, header = reader(path, header_only)
     if array.dtype.names:  # RGB
         array = np.stack([array[name] for name in array.dtype.names], axis=-1)
     if array.ndim < 3 or array.size == 0 or sum(size > 1 for size in array.shape[3:]) > 1 or array.dtype.kind == "c":

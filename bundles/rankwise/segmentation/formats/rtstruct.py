@@ -7,9 +7,10 @@ import numpy as np
 from pydicom import Dataset, uid
 
 import rankwise
+from rankwise.segmentation.dicom.files import item
 from rankwise.segmentation.formats.contours import outlines
 from rankwise.segmentation.formats.segmentation import MAKER, Segment, Segmentation
-from rankwise.segmentation.formats.series import Series, item, short_name
+from rankwise.segmentation.formats.series import Series, short_name
 
 SERIES_NUMBER = 901
 STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"

@@ -2,16 +2,20 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pydicom
-import SimpleITK as sitk
 from pydicom import Dataset
 
 import rankwise
 from rankwise.errors import UserError
+from rankwise.segmentation.data.headers import voxels_apart
+from rankwise.segmentation.data.recipe import Channel
+from rankwise.segmentation.dicom import files
+from rankwise.segmentation.dicom.files import item as item
+from rankwise.segmentation.dicom.index import series_at
 from rankwise.segmentation.formats.segmentation import MAKER, Segmentation
 
 IDENTIFIERS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID", "SOPInstanceUID", "SOPClassUID")
@@ -21,41 +25,23 @@ IDENTITY += ("AccessionNumber", "StudyID", "StudyDate", "StudyTime")
 MOST_NAME_BYTES = 64
 
 
-def item(**elements: Any) -> Dataset:
-    dataset = Dataset()
-    dataset.update(elements)  # type: ignore[arg-type]
-    return dataset
-
-
 def short_name(name: str) -> str:
     """As a DICOM long string, in which a backslash would start a second value."""
     plain = re.sub(r"[\x00-\x1f]", " ", name).replace("\\", "/")
     return plain.encode(errors="replace")[:MOST_NAME_BYTES].decode(errors="ignore")
 
 
-@dataclass
-class Plane:
+class Plane(files.Frame):
     """A slice: a file, or with `frame`, which counts from 1, a part of one."""
 
-    image: Dataset
-    frame: int | None = None
-
-    def get(self, group: str, name: str) -> Any:
-        """An attribute, which a multi-frame file has in the functional group `group`."""
-        if self.frame is None:
-            return self.image.get(name)
-        own = self.image.PerFrameFunctionalGroupsSequence[self.frame - 1]
-        parts = (own, *self.image.get("SharedFunctionalGroupsSequence", ()))
-        return next((part.get(group)[0].get(name) for part in parts if part.get(group)), None)
+    def __init__(self, image: Dataset, index: int) -> None:
+        frames = image.get("PerFrameFunctionalGroupsSequence")
+        super().__init__(image, frames[index] if frames else Dataset())
+        self.image, self.frame = image, index + 1 if frames else None
 
     def placement(self) -> np.ndarray:
         """From (column, row, 1) to LPS millimetres."""
-        position = self.get("PlanePositionSequence", "ImagePositionPatient")
-        directions = self.get("PlaneOrientationSequence", "ImageOrientationPatient")
-        spacing = self.get("PixelMeasuresSequence", "PixelSpacing")
-        if not (position and directions and spacing):
-            raise UserError(f"{self.image.filename} lacks a position, an orientation or a pixel spacing.")
-        return np.c_[np.reshape(np.array(directions, float), (2, 3)).T * np.array(spacing, float)[::-1], list(position)]
+        return files.placement(self.plane, self.position, np.zeros(3))[:3, [0, 1, 3]]
 
     def reference(self) -> Dataset:
         uids = {"ReferencedSOPClassUID": self.image.SOPClassUID, "ReferencedSOPInstanceUID": self.image.SOPInstanceUID}
@@ -63,36 +49,43 @@ class Plane:
 
 
 class Series:
-    """`planes` are in the order of the mask's third axis."""
+    """`found` has the mask on the original slices, however they are spaced, and `planes` are those."""
 
     def __init__(self, found: Segmentation) -> None:
-        source, self.found = found.source, found
-        files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(source)) if source.is_dir() else [source]
-        self.images = [pydicom.dcmread(file, stop_before_pixels=True, force=True) for file in files]
-        self.planes: list[Plane] = []
-        for image in self.images:
-            if missing := [name for name in IDENTIFIERS if not image.get(name)]:
-                raise UserError(f"{image.filename!s} has no {missing[0]} to refer to.")
-            frames = len(image.get("PerFrameFunctionalGroupsSequence") or ())
-            self.planes += [Plane(image, frame + 1) for frame in range(frames)] or [Plane(image)]
-        if len({image.SOPInstanceUID for image in self.images}) < len(self.images):
+        source, shape = found.source, found.mask.shape
+        series = source.grid if isinstance(source, Channel) else series_at(source)
+        if shape != series.shape or voxels_apart(series.affine, found.affine, shape) > 0.1:
+            raise UserError(f"The slices of {source} do not lie on the grid that was read from it.")
+        self.is_even = series.is_even
+        self.found = found if self.is_even else replace(found, mask=found.mask[:, :, series.depths.round().astype(int)])
+        images = {}
+        for path in series.files:
+            with files.opened(path, pixels=False) as images[path]:
+                files.frames_of(images[path])
+            if missing := [name for name in IDENTIFIERS if not images[path].get(name)]:
+                raise UserError(f"{path} has no {missing[0]} to refer to.")
+        self.images = list(images.values())
+        self.planes = [Plane(images[one.path], one.frame) for one in series.slices]
+        if len(series.instances) < len(images):
             raise UserError(f"The slices in {source} share a SOPInstanceUID, so they cannot be told apart.")
-        self._sort()
         self.first = self.images[0]
         self.first.decode()
         self.identity = Dataset({self.first[name].tag: self.first.pop(name) for name in IDENTITY if name in self.first})
         self.first.update(dict.fromkeys(IDENTITY, ""))  # type: ignore[arg-type]
 
-    def _sort(self) -> None:
-        """By position alone, and only if the slices lie where the mask does."""
-        to_indices, shape = np.linalg.inv(self.found.lps_affine), self.found.mask.shape
-        places = np.array([to_indices[:3] @ np.r_[plane.placement(), [[0, 0, 1]]] for plane in self.planes])
-        order = np.argsort(places[:, 2, 2])
-        self.planes = [self.planes[index] for index in order]
-        sizes = {(image.Columns, image.Rows, len(self.planes)) for image in self.images}
-        is_aligned = np.allclose(places[:, :, :2], np.eye(3, 2), atol=0.02)
-        if sizes != {shape} or not is_aligned or np.abs(places[order[0], :, 2]).max() > 0.1:
-            raise UserError(f"The slices of {self.found.source} do not lie on the grid that was read from it.")
+    def sources(self) -> list[Dataset]:
+        """The images with only these planes, in order. A multi-frame file may hold other phases too."""
+        if self.planes[0].frame and not self.images[1:]:
+            self.first.PerFrameFunctionalGroupsSequence = [plane.own for plane in self.planes]
+            self.first.NumberOfFrames = len(self.planes)
+        return self.images
+
+    def renumber(self, segmentation: Dataset) -> None:
+        """From the frames of `sources` to those of the file."""
+        chain = "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence"
+        for source in files.items(segmentation, *chain):
+            if "ReferencedFrameNumber" in source and not self.images[1:]:
+                source.ReferencedFrameNumber = self.planes[source.ReferencedFrameNumber - 1].frame
 
     def new_object(self, series_number: int) -> dict[str, Any]:
         """The arguments that highdicom takes for any object."""

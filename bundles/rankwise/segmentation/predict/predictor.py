@@ -131,21 +131,26 @@ class Predictor:
             stored.checked("cpu_kernels", cpu_kernels),
         )
 
-    def predict(self, image: Image | Sequence[Image], *, cine: bool = False) -> nib.Nifti1Image:
+    def predict(
+        self, image: Image | Sequence[Image], *, cine: bool = False, series: Sequence[str] | None = None
+    ) -> nib.Nifti1Image:
         """The label values, on the input's grid. `image` is one case: a file, a folder, or a list of its channels.
 
-        With `cine`, the image's fourth axis is time, and so is the mask's.
+        With `cine`, the image's fourth axis is time, and so is the mask's. `series` picks each channel from a DICOM
+        study, by modality or description, where the training data's choice does not fit.
         """
         with self._working():
-            case = self.segment(self._preprocess(image, cine))
+            case = self.segment(self._preprocess(image, cine, series))
         if doubt := measures.doubt_about(measures.measure(case, self.plan)):
             warnings.warn(f"{case['source']['name']}: {doubt}", stacklevel=2)
         return self.mask_of(case)
 
-    def probabilities(self, image: Image | Sequence[Image], *, cine: bool = False) -> nib.Nifti1Image:
+    def probabilities(
+        self, image: Image | Sequence[Image], *, cine: bool = False, series: Sequence[str] | None = None
+    ) -> nib.Nifti1Image:
         """On the input's grid and before post-processing, with the network's outputs along the last axis."""
         with self._working():
-            case = self._preprocess(image, cine)
+            case = self._preprocess(image, cine, series)
             parts = [self._probabilities(frame, self._logits(frame)) for frame in case.get("frames", [case])]
         values = np.stack(parts, axis=3) if "frames" in case else parts[0]
         return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
@@ -160,8 +165,8 @@ class Predictor:
                 raise UserError(str(cause)) from None
             raise
 
-    def _preprocess(self, image: Any, cine: bool = False) -> dict[str, Any]:
-        item = item_of(image, self.plan)
+    def _preprocess(self, image: Any, cine: bool = False, series: Sequence[str] | None = None) -> dict[str, Any]:
+        item = item_of(image, self.plan, series)
         case = {**(frames.preprocessed(item, self.preprocessing) if cine else self.preprocessing(item)), "source": item}
         if doubt := self.doubt_about(case):
             warnings.warn(f"{item['name']}: {doubt}", stacklevel=3)
