@@ -20,7 +20,7 @@ def _rule(used: Sequence[tuple[str, Image]], term: str = "", name: str = "") -> 
     """`used` has each case's patient and image. A description that only one patient has may say who that is."""
     modalities, patients = {image.modality for _, image in used}, {patient for patient, _ in used}
     plain = {(who, choosing.kind_of(image)) for who, image in used if not names_a_patient(image.description, [who])}
-    usual = sorted(kind for kind, count in Counter(kind for _, kind in plain).items() if count > 1)
+    usual = sorted(kind for kind, count in Counter(kind for _, kind in plain).items() if kind and count > 1)
     is_text = not (choosing.modality_named(term, {*MODALITIES, *modalities}) or names_a_patient(term, patients))
     return Rule(modalities.pop() if len(modalities) == 1 else "", term if is_text else "", usual, outside_of(name))
 

@@ -88,8 +88,9 @@ def _cases(patients: Sequence[Any], recipe: Recipe, problems: list[Problem], nam
             cases.append(replace(study, image=recipe.on_grid(grid, channels), marks=marks))
     _mark([*cases, *(study for study, _, _ in faults)])
     used = {channel.series for case in cases for channel in case.image}  # type: ignore[attr-defined]
-    for study, message, own in faults:  # one with nothing of use is just another examination
-        is_error = not (own and cases) or any(rule.among(own) for rule in recipe.channels)
+    served = {case.marks[0] for case in cases}
+    for study, message, own in faults:  # one with nothing of use may be just another examination of a patient
+        is_error = not (own and study.marks[0] in served) or any(rule.among(own) for rule in recipe.channels)
         problems += [] if used & {*own} else [Problem(study.name, message, is_error)]
     return list(cases)
 

@@ -11,7 +11,7 @@ WIDE = 1.75  # times another gap: there is room for a slice
 def _are_lost(gaps: np.ndarray, numbers: np.ndarray, thicknesses: np.ndarray) -> bool:
     """A wide gap must be one of a run, and the slices' numbers or else their thickness must vouch for it."""
     beside = np.r_[1.5 * gaps[1], gaps, 1.5 * gaps[-2]]  # a run may be cut short at an end
-    is_wide, skips = gaps > WIDE * _step(gaps), np.abs(np.diff(numbers))
+    is_wide, skips = gaps > WIDE * gaps.min(), np.abs(np.diff(numbers))
     is_vouched = (skips == 1) | np.isclose(gaps, (thicknesses[1:] + thicknesses[:-1]) / 2, rtol=0.1)
     is_vouched |= (skips == 0) & (gaps < 1.1 * np.maximum(thicknesses[1:], thicknesses[:-1]))
     return bool(((gaps > WIDE * np.maximum(beside[2:], beside[:-2])) | (is_wide & ~is_vouched)).any())
