@@ -15,7 +15,7 @@ from rankwise_tools.convert import credit, recording, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases
 from rankwise_tools.convert.dataset import KEY, Dataset, images_of
-from rankwise_tools.convert.model import Choice, listed
+from rankwise_tools.convert.model import Choice, Image, listed
 
 NOTHING = (
     "Found no labelled images in {}. convert reads DICOM with RTSTRUCT or SEG, a mask file for each structure, "
@@ -143,7 +143,7 @@ def _write(job: Conversion) -> None:
         lambda choice: dataset.write_case(choice, job.classes, job.channels, request.unite),
         *(job.choices + job.unlabelled, request.workers, "Converting"),
     )
-    outcomes, grids, kept = {}, {}, 0
+    outcomes, grids, kept = {}, dict[Choice, Image](), 0
     for choice, result in zip(job.choices + job.unlabelled, results, strict=True):
         if isinstance(result, UserError):
             findings.fail(choice.examination.title, str(result))

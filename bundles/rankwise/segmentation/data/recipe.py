@@ -133,9 +133,9 @@ def for_plan(listing: Listing) -> dict[str, Any] | None:
 def for_prediction(stored: Any, channels: Sequence[str], series: Sequence[str] | None) -> Recipe | None:
     """The plan's, in which the user's terms, one for each channel, replace those of the training data."""
     recipe = Recipe.from_json(stored, "The entry dicom of plan.json") if stored else None
-    for rules in filter(None, (series, recipe and recipe.channels)):
-        if len(rules) != len(channels):
-            terms = counted(len(rules), "series is", "series are")
+    for count in (len(series or channels), len(recipe.channels if recipe else channels)):
+        if count != len(channels):
+            terms = counted(count, "series is", "series are")
             raise UserError(f"{terms} named, but the model's channels are {list(channels)}. Name one for each.")
     if not series:
         return recipe

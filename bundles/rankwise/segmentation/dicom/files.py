@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import pydicom
 from pydicom import Dataset, uid
 from pydicom.dataelem import RawDataElement
 from pydicom.pixels import apply_modality_lut, pixel_array
+from pydicom.tag import Tag
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import RESTORE, reading
@@ -25,6 +26,7 @@ BARE_SYNTAXES = {
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+_tag = cache(Tag)
 
 
 @contextmanager
@@ -59,8 +61,13 @@ def require_whole(dataset: Dataset, path: Path) -> None:
         raise truncated(path, "its pixels are missing or cut off")
 
 
+def _value(dataset: Dataset, name: str) -> Any:
+    """`dataset.get`, which is slow to find a name, and slower to miss one."""
+    return dataset[tag].value if (tag := _tag(name)) in dataset.keys() else None  # noqa: SIM118
+
+
 def text(dataset: Dataset, name: str) -> str:
-    value = dataset.get(name)
+    value = _value(dataset, name)
     if isinstance(value, pydicom.multival.MultiValue):
         return "\\".join(map(str, value))
     return "" if value is None else str(value).strip(" \0")
@@ -76,7 +83,7 @@ def items(dataset: Dataset, *names: str) -> list[Dataset]:
     """The items at the end of a chain of nested sequences, any of which may be absent."""
     found = [dataset]
     for name in names:
-        found = [item for parent in found for item in parent.get(name) or ()]
+        found = [item for parent in found for item in _value(parent, name) or ()]
     return found
 
 
@@ -93,7 +100,7 @@ class Frame:
 
     def get(self, group: str, name: str) -> Any:
         for holder in (*(item for groups in self.groups if group for item in items(groups, group)), self.dataset):
-            if name in holder and (value := holder[name].value) is not None and value != "":
+            if (value := _value(holder, name)) is not None and value != "":
                 return value
         return None
 
