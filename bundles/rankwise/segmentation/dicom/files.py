@@ -123,7 +123,8 @@ def _add_groups(dataset: Dataset) -> None:
     """Reconstructed SPECT and doses place their frames in older ways, which are put here as enhanced files have it."""
     first = Frame(dataset, Dataset())
     if "TOMO" in (kind := text(dataset, "ImageType")) and "RECON" in kind:
-        first = Frame(next(iter(items(dataset, "DetectorInformationSequence")), dataset), Dataset())
+        detectors = (Frame(one, Dataset()) for one in items(dataset, "DetectorInformationSequence"))
+        first = next((one for one in detectors if one.position), first)
         numbers = dataset.get("SliceVector") or range(1, int(dataset.NumberOfFrames) + 1)
         depths = (np.ravel(numbers) - 1) * float(dataset.get("SpacingBetweenSlices") or 0)
     else:

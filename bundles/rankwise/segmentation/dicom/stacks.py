@@ -48,7 +48,7 @@ def _volumes(slices: list[Slice], modality: str, name: str = "") -> Iterator[tup
         changes = sum(one.dimensions[index] != next_.dimensions[index] for one, next_ in pairwise(slices))
         alternate = word not in CLOCKS and changes > 3 * (len(parts) - 1) and (high > low).all()
         may_part = len(parts) > 1 and (repeats or not (are_passes or word in CLOCKS))
-        if may_part and (alternate or (shared > (high - low) / 3).all()):
+        if may_part and (alternate or (repeats and (shared > (high - low) / 3).all())):
             for value, part in parts.items():
                 yield from _volumes([slices[place] for place in part], modality, f"{name} [{word} {value}]")
             return
