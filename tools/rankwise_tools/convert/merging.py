@@ -9,11 +9,12 @@ import numpy as np
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.recipe import AIR_HU, outside_of
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.classes import Classes, folded
 from rankwise_tools.convert.model import Annotation, Choice, Image, Masks, listed
+from rankwise_tools.convert.references import masks_of
 
-AIR_HU = -1024.0
 NESTED_SHARE = 0.9  # of a structure, within a larger one: a lung's contour may poke out of the body's
 
 
@@ -68,7 +69,7 @@ class Merger:
             raise UserError(f"{image} is in another frame of reference than {self.labelled}. Register it first.")
         volume = self.read(image)
         if (array := grids.as_stored(volume, self.grid)) is None:
-            array, covered = grids.resampled(volume, self.grid, AIR_HU if name == "CT" else 0.0)
+            array, covered = grids.resampled(volume, self.grid, outside_of(name))
             if not covered.any():
                 raise UserError(f"{image} lies wholly outside the labelled {self.labelled}. Register it first.")
             notes.append(f"{name} is resampled onto the labelled grid.")
@@ -81,9 +82,9 @@ class Merger:
     def _open(self, annotation: Annotation) -> Masks:
         notes = self.outcome.notes
         if not annotation.on or self.labelled in annotation.on:
-            return annotation.open(self.labelled, self.grid, notes)
+            return masks_of(annotation, self.labelled, self.grid, notes)
         image = next(image for image in self.choice.channels if image in annotation.on)
-        masks, affine = annotation.open(image, self.read(image), notes), self.read(image).affine
+        masks, affine = masks_of(annotation, image, self.read(image), notes), self.read(image).affine
         return lambda index: grids.placed(
             Volume(masks(index)[None], affine), self.grid, annotation.names[index], annotation.path, notes
         )

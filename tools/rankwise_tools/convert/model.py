@@ -1,39 +1,19 @@
 """What is found in a source, whatever its layout. Nothing here holds voxels."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.limits import memory_for
-from rankwise.segmentation.data.images import RESTORE, Volume
+from rankwise.segmentation.data.images import Image as Image
+from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.images import reading as reading
 from rankwise.segmentation.data.listing import Problem
 
 # From a structure's place in `Annotation.names` to its voxels on the grid.
 Masks = Callable[[int], np.ndarray]
-
-
-class Image:
-    """A scan. `modality` is in DICOM's words. It and `frame`, of reference, are empty where they are unknown."""
-
-    modality = ""
-    description = ""
-    frame = ""
-
-    @property
-    def files(self) -> list[Path]:
-        raise NotImplementedError
-
-    @property
-    def spellings(self) -> list[str]:
-        """What picks this image before others that merely contain it."""
-        return [self.description]
-
-    def read(self) -> Volume:
-        raise NotImplementedError
 
 
 @dataclass(eq=False)
@@ -98,21 +78,6 @@ class Choice:
     channels: list[Image]
     annotations: list[Annotation]
     labelled: Image | None = None
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file in whatever a library raises over it."""
-    try:
-        with memory_for(path):
-            yield
-    except UserError:
-        raise
-    except Exception as error:  # a damaged file is answered with a dozen kinds
-        if isinstance(error, OSError) and error.strerror:
-            raise UserError(f"{path} is unreadable: {error.strerror}. Check it and its permissions.") from error
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
-        raise UserError(f"{path} is truncated or unreadable ({cause}). {RESTORE}") from error
 
 
 def refuse_undescribed(values: Iterable[int], path: Path) -> None:

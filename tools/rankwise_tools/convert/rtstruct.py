@@ -10,10 +10,11 @@ from pydicom import Dataset
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.dicom import files
+from rankwise.segmentation.dicom.files import instances_in, items, text
 from rankwise.segmentation.formats import codes
 from rankwise.wording import counted
-from rankwise_tools.convert import dicom_files, grids, polygons
-from rankwise_tools.convert.dicom_files import instances_in, items, text
+from rankwise_tools.convert import grids, polygons
 from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading
 from rankwise_tools.convert.references import DicomAnnotation
 
@@ -85,7 +86,7 @@ def _filled(planes: dict[int, list[np.ndarray]], xor: bool, grid: Volume) -> np.
 class StructureSet(DicomAnnotation):
     def open(self, image: Image, grid: Volume, notes: list[str]) -> Masks:
         self.check_slices(image, notes)
-        with dicom_files.opened(self.path) as dataset:
+        with files.opened(self.path) as dataset:
             contours = _contours(dataset)
         to_grid, is_whole = (
             np.linalg.solve(grid.affine, grids.FROM_LPS),
@@ -95,7 +96,7 @@ class StructureSet(DicomAnnotation):
         def placed(number: int, closed: bool = True) -> list[np.ndarray]:
             with reading(self.path):
                 points = [_points(one) for one in contours[number] if _is_closed(one) == closed]
-            return [apply_affine(to_grid, one) for one in points if len(one)]
+            return [apply_affine(to_grid, self.spread(one)) for one in points if len(one)]
 
         def mask(index: int) -> np.ndarray:
             name, number = self.names[index], self.numbers[index]
@@ -136,7 +137,7 @@ class StructureSet(DicomAnnotation):
 def structure_sets_in(dataset: Dataset, path: Path) -> list[StructureSet]:
     """One for each frame of reference. A structure without closed contours is a template's entry that nobody drew."""
     if "ROIContourSequence" not in dataset:
-        raise dicom_files.truncated(path, "its contours are missing or cut off")
+        raise files.truncated(path, "its contours are missing or cut off")
     drawn, references = _contours(dataset), items(dataset, "ReferencedFrameOfReferenceSequence")
     description = " ".join(filter(None, (text(dataset, name) for name in ("StructureSetLabel", "SeriesDescription"))))
     by_frame: dict[str, StructureSet] = {}

@@ -9,9 +9,10 @@ from pydicom import Dataset
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import Volume, label_values
+from rankwise.segmentation.dicom import files
+from rankwise.segmentation.dicom.files import Frame, frames_of, instances_in, items, text
 from rankwise.segmentation.formats import codes
-from rankwise_tools.convert import dicom_files, grids
-from rankwise_tools.convert.dicom_files import Frame, frames_of, instances_in, items, text
+from rankwise_tools.convert import grids
 from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed, unless_lost
 from rankwise_tools.convert.references import DicomAnnotation
 
@@ -25,7 +26,7 @@ def _sources(frames: Sequence[Frame]) -> set[str]:
 
 def _flat(frame: Frame, thickness: float) -> np.ndarray:
     plane = frame.plane
-    return grids.FROM_LPS @ dicom_files.placement(plane, frame.position, dicom_files.normal_of(plane) * thickness)
+    return grids.FROM_LPS @ files.placement(plane, frame.position, files.normal_of(plane) * thickness)
 
 
 def _slices_under(frames: Sequence[Frame], grid: Volume) -> np.ndarray | None:
@@ -38,7 +39,7 @@ def _slices_under(frames: Sequence[Frame], grid: Volume) -> np.ndarray | None:
 
 def _thickness(frames: Sequence[Frame], grid: Volume, on_slices: bool) -> float:
     """How much each frame stands for. Empty frames are left out, so their distances alone cannot tell."""
-    normal = dicom_files.normal_of(frames[0].plane)
+    normal = files.normal_of(frames[0].plane)
     depths = np.unique(np.round([normal @ frame.position for frame in frames], 3))
     gaps = np.diff(depths)
     gaps = gaps[gaps > 0.01]
@@ -63,18 +64,20 @@ def _thickness(frames: Sequence[Frame], grid: Volume, on_slices: bool) -> float:
 class Segmentation(DicomAnnotation):
     def open(self, image: Image, grid: Volume, notes: list[str]) -> Masks:
         self.check_slices(image, notes)
-        with dicom_files.opened(self.path) as dataset:
-            dicom_files.require_whole(dataset, self.path)
+        with files.opened(self.path) as dataset:
+            files.require_whole(dataset, self.path)
             frames, kind = frames_of(dataset), text(dataset, "SegmentationType")
             if kind not in ("BINARY", "FRACTIONAL", "LABELMAP"):
                 raise UserError(f"{self.path} is a segmentation of the type {kind!r}. Export it as a binary one.")
             if any(len(frame.position) != 3 or len(frame.plane) != 8 for frame in frames):
                 raise UserError(f"{self.path} does not say where its frames lie. Export it with their positions.")
+            for frame in frames:
+                frame.position = tuple(self.spread(frame.position))
             under = _slices_under(frames, grid)
             thickness = _thickness(frames, grid, under is not None)
             affines = [_flat(frame, thickness) for frame in frames]
             if kind == "LABELMAP":
-                planes = [dicom_files.stored_pixels(dataset, self.path, index) for index in range(len(frames))]
+                planes = [files.stored_pixels(dataset, self.path, index) for index in range(len(frames))]
                 drawn = {value for plane in planes for value in label_values(plane)}
                 drawn -= {0, dataset.get("PixelPaddingValue")}
             else:
@@ -95,7 +98,7 @@ class Segmentation(DicomAnnotation):
                     plane = planes[place] == number
                 elif owners[place] == number:
                     with reading(self.path):
-                        plane = dicom_files.stored_pixels(dataset, self.path, place) >= half
+                        plane = files.stored_pixels(dataset, self.path, place) >= half
                 else:
                     continue
                 if not is_whole and under is not None and not 0 <= under[place] < grid.shape[2] and plane.any():
@@ -119,7 +122,7 @@ def _is_background(segment: Dataset, dataset: Dataset) -> bool:
 
 def segmentation_in(dataset: Dataset, path: Path) -> Segmentation:
     if not items(dataset, "SegmentSequence") or len(frames_of(dataset)) != int(dataset.get("NumberOfFrames") or 1):
-        raise dicom_files.truncated(path, "its segments or frames are missing")
+        raise files.truncated(path, "its segments or frames are missing")
     segments = [segment for segment in dataset.SegmentSequence if not _is_background(segment, dataset)]
     series = items(dataset, "ReferencedSeriesSequence")
     series += items(dataset, "StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence")

@@ -12,7 +12,19 @@ from typing import Any
 from rankwise import migrations
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
-from rankwise.segmentation.data import annotated, brats, checks, held_out, kinship, layouts, masks, seen, splits
+from rankwise.segmentation.data import (
+    annotated,
+    brats,
+    checks,
+    held_out,
+    kinship,
+    layouts,
+    masks,
+    recipe,
+    seen,
+    splits,
+    studies,
+)
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
 from rankwise.segmentation.data.lists import listing_of
@@ -70,6 +82,7 @@ class Expected:
     labels: Labels | None = None
     split: Path | None = None
     fold: int | str = 0
+    dicom: dict[str, Any] | None = None
     seen: Collection[str] = ()
 
 
@@ -110,6 +123,12 @@ class Data:
     @cached_property
     def listing(self) -> Listing:
         options = self.options
+        if self.for_inference and self.given[0] is None and options.dataset_dir and not options.datalist:
+            rules = recipe.for_prediction(self.model.dicom, self.model.channels or [], options.series)
+            if rules and (listing := studies.find(Path(options.dataset_dir), rules)):
+                listing.problems += checks.repeated_names(listing.cases)
+                logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
+                return listing
         if self.given[0] is not None:  # a host application has put its own cases in the datasets
             parts = zip(self.given, ("training", "validation"), strict=True)
             entries = [{**entry, "fold": fold} for part, fold in parts for entry in part or ()]
@@ -123,8 +142,12 @@ class Data:
             listing.description = {**listing.description, "channel_names": options.modality}
         if listing.columns and not self._began_without_names():
             brats.follow_columns(listing)
+        if isinstance(unlabelled := listing.description.get("unlabelled"), list):  # in imagesTs, but no test cases
+            listing.tests = [case for case in listing.tests if case.name not in unlabelled]
         tests = replace(listing, cases=listing.tests, problems=[])
         self._order_channels(listing)
+        if self.for_inference:
+            studies.divide(listing, self.model.channels or [])
         if tests.cases:
             with suppress(UserError):
                 self._order_channels(tests)

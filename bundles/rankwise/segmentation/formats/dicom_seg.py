@@ -6,9 +6,10 @@ from pydicom.sr.coding import Code
 from pydicom.valuerep import format_number_as_ds
 
 import rankwise
+from rankwise.segmentation.dicom.files import item
 from rankwise.segmentation.formats import codes
 from rankwise.segmentation.formats.segmentation import MAKER, Segmentation
-from rankwise.segmentation.formats.series import Series, item, short_name
+from rankwise.segmentation.formats.series import Series, short_name
 
 SERIES_NUMBER = 900
 # A class's name says nothing certain about its anatomy, so one without codes gets the most general.
@@ -24,6 +25,8 @@ def _state_one_grid(series: Series) -> None:
     measures = item(
         PixelSpacing=plane.get("PixelMeasuresSequence", "PixelSpacing"), SliceThickness=step, SpacingBetweenSlices=step
     )
+    if not series.is_even:
+        del measures.SpacingBetweenSlices
     if plane.frame:
         shared = item(PlaneOrientationSequence=[orientation], PixelMeasuresSequence=[measures])
         plane.image.SharedFunctionalGroupsSequence = [shared]
@@ -36,15 +39,12 @@ def _state_one_grid(series: Series) -> None:
 def encode(found: Segmentation) -> bytes:
     series = Series(found)
     _state_one_grid(series)
+    found = series.found
     layers, numbers = found.layers(), list(range(1, len(found.segments) + 1))
     if len(layers) == 1:
         pixels = found.painted(layers[0], numbers).T
     else:
         pixels = np.stack([segment.inside(found.mask).T for segment in found.segments], axis=-1).view(np.uint8)
-    # highdicom takes files in any order, but frames in their file's. It reads the study from the first file.
-    place = {(id(plane.image), plane.frame): index for index, plane in enumerate(series.planes)}
-    frames = sorted({plane.frame for plane in series.planes}, key=lambda frame: frame or 0)
-    order = [place[id(image), frame] for image in series.images for frame in frames]
     algorithm = hd.AlgorithmIdentificationSequence(MAKER, ARTIFICIAL_INTELLIGENCE, rankwise.__version__)
     descriptions = [
         hd.seg.SegmentDescription(
@@ -56,9 +56,10 @@ def encode(found: Segmentation) -> bytes:
     for description, segment in zip(descriptions, found.segments, strict=True):
         description.update(codes.as_dicom(segment.codes, codes.SEG_TYPE))
     dataset = hd.seg.Segmentation(
-        *(series.images, pixels[order], "BINARY", descriptions),
+        *(series.sources(), pixels, "BINARY", descriptions),
         omit_empty_frames=bool(pixels.any()),  # there must be a frame
         content_label="AUTOMATIC",
         **series.new_object(SERIES_NUMBER),
     )
+    series.renumber(dataset)
     return series.to_bytes(dataset)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rankwise.segmentation.data.recipe import Channel
 from rankwise.segmentation.formats.codes import Codes
 
 MAKER = "rankwise"
@@ -33,7 +34,7 @@ class Segmentation:
     mask: np.ndarray
     affine: np.ndarray
     segments: list[Segment]
-    source: Path
+    source: Path | Channel
     model: str
 
     @property

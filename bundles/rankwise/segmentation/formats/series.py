@@ -14,7 +14,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.headers import voxels_apart
 from rankwise.segmentation.data.recipe import Channel
 from rankwise.segmentation.dicom import files
-from rankwise.segmentation.dicom.files import item as item
+from rankwise.segmentation.dicom.files import item
 from rankwise.segmentation.dicom.index import series_at
 from rankwise.segmentation.formats.segmentation import MAKER, Segmentation
 

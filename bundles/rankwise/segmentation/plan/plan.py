@@ -56,6 +56,7 @@ class Plan:
     window_placement: str = "centred"  # see `SlidingWindow`
     largest_component: list[str] | None = None  # saved post-processing, which the option of this name replaces
     imported: dict[str, Any] | None = None  # where the model came from
+    dicom: dict[str, Any] | None = None  # how a study's series become the channels; see `Recipe`
 
     @property
     def is_as_stored(self) -> bool:
@@ -114,6 +115,8 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         del content["has_weights"]
+        if not self.dicom:
+            del content["dicom"]
         if not self.is_as_stored and all(content[name] == usual for name, usual in IMPORTED_FIELDS.items()):
             content = {name: value for name, value in content.items() if name not in IMPORTED_FIELDS}
             content["format_version"] = 2

@@ -10,7 +10,7 @@ import numpy as np
 
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
-from rankwise.segmentation.data import checks, headers, seen, volumes
+from rankwise.segmentation.data import checks, headers, recipe, seen, volumes
 from rankwise.segmentation.data.data import Data, Expected, Inspection
 from rankwise.segmentation.data.images import axis_order, read_volume
 from rankwise.segmentation.networks.weights import Weights, read_weights
@@ -63,11 +63,11 @@ class Planner:
         weights = [options.pretrained] if is_training and not self._is_hosted else checkpoints(options)
         known = {entry for path in weights if path and self.task != "inference" for entry in seen.by(path)}
         if self._is_hosted:
-            return Expected(self.plan().channels, self.plan().labels, seen=known)
+            return Expected(self.plan().channels, self.plan().labels, seen=known, dicom=self.plan().dicom)
         if is_training and not options.plan:
             return Expected(seen=known)
         plan, is_stored = self._on_disk
-        expected = Expected(plan.channels, plan.labels if is_stored else None, seen=known)
+        expected = Expected(plan.channels, plan.labels if is_stored else None, seen=known, dicom=plan.dicom)
         split = Path(checkpoints(options)[0]).parent.parent / "split.json"
         fold = plan.data.get("fold", 0)
         if plan.imported:  # it comes without its split
@@ -154,7 +154,7 @@ class Planner:
             presets.check_network(options.preset, plan.network, options.pretrained if source else options.plan)
         plan = plan.with_options(vars(options))
         data = {**self._describe_data(plan), "planning": {"inputs": inputs, "network": plan.network}}
-        return replace(plan, has_weights=source is not None, data=data)
+        return replace(plan, has_weights=source is not None, data=data, dicom=recipe.for_plan(self.data.listing))
 
     def _for_prediction(self) -> Plan:
         plan = self._from_file().with_options(vars(self.options))

@@ -29,7 +29,9 @@ def _picked(paths: Sequence[Path], rules: recipe.Recipe) -> list[Any]:
     return rules.on_grid(grid, [one if one is grid else choosing.beside(grid, [one], [], "") for one in series])
 
 
-def item_of(image: Any, plan: Plan, modality: list[str] | None = None, series: Sequence[str] | str | None = None) -> dict[str, Any]:
+def item_of(
+    image: Any, plan: Plan, modality: list[str] | None = None, series: Sequence[str] | str | None = None
+) -> dict[str, Any]:
     """A file or folder is understood as the command understands it. A list is in order, unless names say otherwise."""
     is_list = isinstance(image, list | tuple)
     parts = list(image) if is_list else [image]
@@ -38,9 +40,7 @@ def item_of(image: Any, plan: Plan, modality: list[str] | None = None, series: S
         raise UserError(f"Cannot predict from this {kind}. Give a path, a nibabel image, or a list of its channels.")
     sources = [InMemory(part) if isinstance(part, SpatialImage) else os.path.expanduser(part) for part in parts]
     names = [(part.image.get_filename() or "image") if isinstance(part, InMemory) else part for part in sources]
-    rules = recipe.for_prediction(
-        getattr(plan, "dicom", None), plan.channels, series.split(",") if isinstance(series, str) else series
-    )
+    rules = recipe.for_prediction(plan.dicom, plan.channels, series.split(",") if isinstance(series, str) else series)
     paths = [Path(source) for source in sources if isinstance(source, str)]
     if rules and len(paths) == len(parts) == plan.in_channels > 1 and all(map(is_dicom, paths)):
         return {"name": "The image", "image": _picked(paths, rules)}

@@ -10,13 +10,14 @@ import numpy as np
 from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.segmentation.data import volumes
+from rankwise.segmentation.data.images import Image, is_dicom
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.masks import PROBABILITIES, SUFFIXES
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.predict.predictor import Predictor
 from rankwise.segmentation.report.predictions import origin_of, write_prediction
 from rankwise.segmentation.report.slices import colour
-from rankwise.segmentation.sampling.cases import files_of, name_of
+from rankwise.segmentation.sampling.cases import files_of
 from rankwise.wording import counted
 
 ENCODERS = {"seg.nrrd": "seg_nrrd", "dicom_seg": "dicom_seg", "rtstruct": "rtstruct"}  # modules of `formats/`
@@ -39,14 +40,15 @@ class Outputs:
         """Those that a format cannot refer to."""
         if not (kind := next((kind for kind in self.kinds if kind in OF_DICOM), None)):
             return
-        sources = {name_of(item): Path(files_of(item)[0]) for item in items}
-        if others := [path for path in sources.values() if not (path.is_dir() or path.suffix.lower() == ".dcm")]:
+        sources: list[Any] = [files_of(item)[0] for item in items]
+        sources = [Path(source).parent if isinstance(source, Image) else Path(source) for source in sources]
+        if others := [path for path in sources if not is_dicom(path)]:
             raise UserError(
                 f"output_format {kind} refers to the slices of a DICOM series, but "
                 f"{counted(len(others), 'case is', 'cases are')} not DICOM, such as {others[0]}. "
                 "Predict from the DICOM folders, or use nifti or seg.nrrd."
             )
-        if self.folder.resolve() in {path.resolve() for path in sources.values()}:
+        if self.folder.resolve() in {path.resolve() for path in sources}:
             raise UserError(f"output_dir {self.folder} holds the slices themselves. Choose another.")
 
     def path(self, name: str, kind: str) -> Path:
@@ -86,7 +88,8 @@ class Outputs:
             Segment(name, members, tuple(bytes.fromhex(colour(place)[1:])), codes.get(name, {}))
             for place, (name, members) in enumerate(classes.items())
         ]
-        source = Path(files_of(case["source"])[0])
+        source: Any = files_of(case["source"])[0]
+        source = source if isinstance(source, Image) else Path(source)
         found = Segmentation(case["pred"], np.array(case["geometry"]["affine"]), segments, source, model)
         try:
             return bytes(self.encoders[kind](found))
@@ -100,5 +103,5 @@ def _encoder(kind: str) -> Any:
         return importlib.import_module(f"rankwise.segmentation.formats.{ENCODERS[kind]}").encode
     except ModuleNotFoundError as error:
         raise UserError(
-            f"output_format {kind} needs the package {error.name}: pip install highdicom SimpleITK contourpy"
+            f"output_format {kind} needs the package {error.name}: pip install highdicom contourpy"
         ) from None
