@@ -83,7 +83,7 @@ class Series:
     def renumber(self, segmentation: Dataset) -> None:
         """From the frames of `sources` to those of the file."""
         chain = "PerFrameFunctionalGroupsSequence", "DerivationImageSequence", "SourceImageSequence"
-        for source in files.items(segmentation, *chain):
+        for source in {id(one): one for one in files.items(segmentation, *chain)}.values():  # segments share them
             if "ReferencedFrameNumber" in source and not self.images[1:]:
                 source.ReferencedFrameNumber = self.planes[source.ReferencedFrameNumber - 1].frame
 
