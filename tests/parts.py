@@ -11,6 +11,7 @@ from ignite.engine import Events
 from monai.transforms import Transform
 
 import rankwise
+from rankwise.core.engine.events import last
 from rankwise.core.ranks import heartbeat
 
 
@@ -93,6 +94,16 @@ class RunOutOfTime:
         time.time = lambda: clock() + 3600
         while not heartbeat.stop_reason:
             time.sleep(0.01)
+
+
+class Overwrite:
+    """Copies a file once all other handlers have seen the run start."""
+
+    def __init__(self, source, target):
+        self.source, self.target = source, target
+
+    def attach(self, engine):
+        last(engine, Events.STARTED, lambda: Path(self.target).write_bytes(Path(self.source).read_bytes()))
 
 
 class Pace:

@@ -35,7 +35,7 @@ class AdoptedRecipe(Recipe):
 
     def __init__(self, trainer: str) -> None:
         config: Any = callers.current()
-        pending, self.values = [f"{trainer}::{name}" for name in ARGUMENTS], {}
+        pending, self.values, self.source = [f"{trainer}::{name}" for name in ARGUMENTS], {}, str(config.get())
         ids = config.ref_resolver.items
         pending += [id for id in ids if id.endswith(("::lr_scheduler", "::key_val_metric"))]
         pending += [id.removesuffix("::load_path") for id in ids if id.endswith("::load_path")]  # the first weights

@@ -15,6 +15,7 @@ import numpy as np
 
 from rankwise import migrations
 from rankwise.core.cache import fingerprint
+from rankwise.core.handlers import code
 from rankwise.core.handlers.checkpointer import Recipe
 from rankwise.described import as_json, values_of
 from rankwise.segmentation.plan import chain
@@ -32,7 +33,7 @@ class RunSettings(Recipe):
     """
 
     def __init__(self, job: Any, lr_scheduler: Any, validator: Any, components: Sequence[str] = ()) -> None:
-        self.job, self.ids = job, components
+        self.job, self.ids, self.source = job, components, str(job.provenance["config"])
         self.parts = {"lr_scheduler": lr_scheduler, "key_metric": getattr(validator, "key", None)}
 
     def describe(self, engine: Any) -> Settings:
@@ -105,6 +106,12 @@ def class_name(part: Any) -> str | None:
     return str(part["_target_"]).rpartition(".")[2] if isinstance(part, dict) and "_target_" in part else None
 
 
+def _home(part: Settings) -> str:
+    """The module of a class, unless that is a library's, which may have several names for it."""
+    module = str(part["_target_"]).rpartition(".")[0]
+    return "" if module.partition(".")[0] in ("rankwise", "monai", "torch") else module
+
+
 def _steps(part: Any) -> list[Any]:
     if isinstance(part, list):
         return [step for inner in part for step in _steps(inner)]
@@ -129,9 +136,11 @@ def differences(before: Any, now: Any, place: str = "") -> Iterator[str]:
     # What an expression made is known only by its type, which says nothing against a config of it.
     if before == now or (unknown and (dict in (type(before), type(now)) or "<object>" in unknown)):
         return
-    if class_name(now) and class_name(before) == class_name(now):
+    if class_name(now) and class_name(before) == class_name(now) and _home(before) == _home(now):
         before, now = _with_defaults(before, now)
-    if place.startswith("data#"):
+    if place == "code":
+        yield from code.changes(before or {}, now or {})
+    elif place.startswith("data#"):
         change = "is new" if before is None else "is gone" if now is None else "has changed"
         yield f"in the data, the case {place.removeprefix('data#')} {change}"
     elif place.startswith("undrawn#"):

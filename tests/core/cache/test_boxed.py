@@ -6,7 +6,7 @@ import torch
 from monai import transforms as T
 
 from rankwise import SharedCacheDataset
-from rankwise.core.cache.boxed import Boxed
+from rankwise.core.cache.codec import Boxed
 from rankwise.segmentation.sampling.samples import Stages
 from rankwise.segmentation.transforms.patch import RandPatchd
 

@@ -9,7 +9,7 @@ import torch
 from rankwise.core.engine.loader import slots_of
 from rankwise.core.engine.order import Order
 from rankwise.core.ranks import resources, world
-from rankwise.core.ranks.spread import deal
+from rankwise.segmentation.sampling.cases import deal
 
 
 def cases_of_pass(order, number):

@@ -22,6 +22,7 @@ from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import build_transform
 from rankwise.segmentation.report import slices
+from rankwise.segmentation.sampling import loaders
 from rankwise_tools import catalogue
 from rankwise_tools.data.phantoms import save
 from rankwise_tools.sharing.pack import pack
@@ -250,12 +251,12 @@ def test_in_training_all_that_follows_a_random_step_runs(case, cache, tmp_path):
     ).dataset
     expected, seen = Preprocessing.of(PLAN)(case), set()
     for seed in range(8):
-        item = dataset.drawn(0, seed)
+        item = loaders.drawn(dataset, 0, seed)
         is_flipped, shift = not np.array_equal(item["label"], expected["label"]), round(item["image"].mean())
         turn = np.s_[:, :: -1 if is_flipped else 1]
         np.testing.assert_allclose(item["image"] - shift, expected["image"][turn], atol=5e-3)
         np.testing.assert_array_equal(item["label"], expected["label"][turn])
-        np.testing.assert_array_equal(dataset.drawn(0, seed)["image"], item["image"])
+        np.testing.assert_array_equal(loaders.drawn(dataset, 0, seed)["image"], item["image"])
         seen.add((is_flipped, shift))
     assert len(seen) == 8 and {is_flipped for is_flipped, _ in seen} == {True, False}
     assert dataset.enabled == (cache == "shared")
@@ -405,7 +406,7 @@ def test_a_generator_that_a_step_hides_is_reseeded(case, tmp_path):
         noise = T.RandGaussianNoised("image", 1)
         step = functools.partial(lambda inner, data: inner(data), noise)
         dataset = rankwise.SharedCacheDataset([case], with_steps([step]), tmp_path)
-        return [dataset.drawn(0, seed)["image"] for seed in seeds]
+        return [loaders.drawn(dataset, 0, seed)["image"] for seed in seeds]
 
     first, second = drawn(1, 2)
     np.testing.assert_array_equal(drawn(2)[0], second)

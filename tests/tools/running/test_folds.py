@@ -219,6 +219,22 @@ def test_a_mistake_is_named_before_any_job_starts(recipe, tmp_path, flags, words
     assert not (tmp_path / "cv").exists()
 
 
+@pytest.mark.slow
+def test_folds_of_other_code_are_neither_shown_again_nor_pooled(recipe, tmp_path):
+    def run(fold, factor):
+        (tmp_path / "bundle/own_step.py").write_text(f"def scale(x): return {factor} * x")
+        return folds(bundle=str(tmp_path / "bundle"), folds=fold, output_dir=tmp_path / "cv", **flags).wait()
+
+    shutil.copytree(harness.ROOT / "bundles/dynunet_ddp", tmp_path / "bundle")
+    function = {"_target_": "own_step.scale", "_mode_": "callable"}
+    overlay = {**harness.TINY_NETWORK, "extra_transforms": [{"_target_": "Lambdad", "keys": "image", "func": function}]}
+    flags = recipe | {"overlay": harness.configs(overlay=overlay)[-1], "epochs": 1}
+    assert "Mean Dice" in run(0, 1).succeed().output
+    for fold in (0, 1):
+        job = run(fold, 2.5)
+        assert job.error and "the code in own_step.py has changed" in job.output and "Mean Dice" not in job.output
+
+
 @pytest.mark.real_data
 def test_hippocampus_on_two_slots_survives_a_kill(real_data, tmp_path):
     tally = {"_target_": "parts.Tally", "path": str(tmp_path / "tally")}

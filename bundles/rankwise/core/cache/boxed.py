@@ -1,8 +1,6 @@
-"""A label map that is kept as just the box around its foreground."""
+"""The box around an image's non-zero voxels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,27 +24,3 @@ def nonzero_box(image: np.ndarray | Sequence[np.ndarray]) -> list[list[int]]:
         columns |= shadow.any(axis=0)
     hits = [np.flatnonzero(axis) if axis.any() else [0, len(axis) - 1] for axis in seen]
     return [[int(hit[0]), int(hit[-1]) + 1] for hit in hits]
-
-
-@dataclass
-class Boxed:
-    """A (C, x, y, z) array of `shape` that is zero outside `inside`, whose first voxel lies at `corner`."""
-
-    inside: np.ndarray
-    corner: list[int]
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Boxed | None":
-        """None for anything but a volume of bytes of which this saves at least half."""
-        if array.dtype != np.uint8 or array.ndim != 4 or array.size == 0:
-            return None
-        box = nonzero_box(array)
-        inside = array[(slice(None), *(slice(*side) for side in box))]
-        return cls(inside, [start for start, _ in box], array.shape) if 2 * inside.size <= array.size else None
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        whole = np.zeros(self.shape, dtype or self.inside.dtype)
-        sides = zip(self.corner, self.inside.shape[1:], strict=True)
-        whole[(slice(None), *(slice(start, start + size) for start, size in sides))] = self.inside
-        return whole

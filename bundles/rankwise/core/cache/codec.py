@@ -4,6 +4,7 @@ import enum
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,11 +13,33 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
-from rankwise.core.cache.boxed import Boxed
-
 
 class NotStorable(TypeError):
     """The item holds an object that only a pickle could keep."""
+
+
+@dataclass
+class Boxed:
+    """A (C, x, y, z) array of `shape` that is zero outside `inside`, whose first voxel lies at `corner`."""
+
+    inside: np.ndarray
+    corner: list[int]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Boxed | None":
+        """None for anything but a volume of bytes of which this saves at least half."""
+        if array.dtype != np.uint8 or array.ndim != 4 or array.size == 0:
+            return None
+        hits = [np.flatnonzero(array.max(axis=others)).tolist() for others in ((0, 2, 3), (0, 1, 3), (0, 1, 2))]
+        inside = array[(slice(None), *(slice(at[0], at[-1] + 1) if at else slice(None) for at in hits))]
+        return cls(inside, [at[0] for at in hits], array.shape) if 2 * inside.size <= array.size else None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        whole = np.zeros(self.shape, dtype or self.inside.dtype)
+        sides = zip(self.corner, self.inside.shape[1:], strict=True)
+        whole[(slice(None), *(slice(start, start + size) for start, size in sides))] = self.inside
+        return whole
 
 
 def encode(item: Any, paths: Sequence[str]) -> tuple[Any, list[np.ndarray]]:

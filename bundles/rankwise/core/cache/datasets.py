@@ -21,7 +21,7 @@ from monai.transforms import Compose, OneOf, Randomizable, RandomizableTrait, Ra
 from rankwise.core.cache import codec, fingerprint
 from rankwise.core.cache.entries import Store, prefetch
 from rankwise.core.ranks import world
-from rankwise.core.ranks.seeds import derive, generator_states, set_seeds
+from rankwise.core.ranks.seeds import generator_states
 from rankwise.core.ranks.spread import spread
 from rankwise.errors import UserError
 from rankwise.files import size_text
@@ -73,19 +73,7 @@ class SharedCacheDataset(Dataset):
         is_choice = isinstance(transform, OneOf | SomeOf | RandomOrder)  # a `Compose` that cannot be run in parts
         super().__init__(data, Compose([transform]) if is_choice else transform)  # type: ignore[list-item]
         self.if_deterministic = if_deterministic
-        self._choose_store(cache_dir, enabled)
-
-    def with_transform(self, transform: Compose) -> "SharedCacheDataset":
-        """A dataset of the same kind, cases and cache. This one itself, if `transform` has the same steps."""
-        if list(transform.transforms) == list(self.transform.transforms):
-            return self
-        dataset = copy.copy(self)
-        dataset.transform = transform
-        dataset._choose_store(*self._wishes)
-        return dataset
-
-    def _choose_store(self, cache_dir: str | os.PathLike | None, enabled: bool) -> None:
-        steps, self._wishes = self.transform.transforms, (cache_dir, enabled)
+        steps, self.arguments = self.transform.transforms, (cache_dir, enabled, if_deterministic)
         self.cached_steps = next((index for index, step in enumerate(steps) if is_random(step)), len(steps))
         self.store = Store(cache_dir)
         self.enabled = self._by_content = enabled and self.cached_steps > 0
@@ -130,7 +118,7 @@ class SharedCacheDataset(Dataset):
         if index in self.keys:
             key, paths = self.keys[index]
             if fingerprint.of_item(self.data[index], self.recipe, self.store, self._by_content)[0] != key:
-                raise UserError(f"{' or '.join(paths)} changed while the job was running. Start it again.")
+                raise fingerprint.changed(paths)
 
     def _preprocess(self, index: int) -> Any:
         item = self.transform(copy.deepcopy(self.data[index]), end=self.cached_steps)
@@ -175,15 +163,7 @@ class SharedCacheDataset(Dataset):
 
     def _transform(self, index: int) -> Any:
         item = self.mapped(range(len(self.data))[index], whole=True)
-        return self.transform(_writable(item), start=self.cached_steps)
-
-    def drawn(self, index: int, seed: int) -> Any:
-        """`mapped`, and then any steps that are not cached, as a pure function of `seed`."""
-        if self.cached_steps == len(self.transform.transforms):
-            return self.mapped(index)
-        item = _writable(self.mapped(index, whole=True))
-        set_seeds(derive(seed))  # a plain function may draw from the global generators
-        return self.transform.set_random_state(seed)(item, start=self.cached_steps)
+        return self.transform(writable(item), start=self.cached_steps)
 
     def prepare(self, indices: Sequence[int] | None = None, peak_bytes: int = 0, title: str = "Preprocessing") -> None:
         """Fill the store, splitting the work among the ranks that see it. All ranks must call this, or none.
@@ -222,12 +202,12 @@ class SharedCacheDataset(Dataset):
             )
 
 
-def _writable(value: Any) -> Any:
+def writable(value: Any) -> Any:
     """Copy the views of the store, since MONAI's transforms may work in place."""
     if isinstance(value, dict):
-        return {key: _writable(inner) for key, inner in value.items()}
+        return {key: writable(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_writable, value))
+        return type(value)(map(writable, value))
     if isinstance(value, MetaTensor):
-        value.meta, value.applied_operations = _writable(value.meta), _writable(value.applied_operations)
+        value.meta, value.applied_operations = writable(value.meta), writable(value.applied_operations)
     return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value

@@ -23,7 +23,7 @@ import torch
 from monai.data import ImageReader
 from monai.transforms import Compose, TraceableTransform
 
-from rankwise.core.cache.fingerprint import LIBRARIES, NoFingerprint, digest, of_file, own_code
+from rankwise.core.cache.fingerprint import LIBRARIES, NoFingerprint, digest, is_library, of_file, own_code
 
 # MONAI's readers for other formats, and the distributions that do their work.
 READERS = {"ITKReader": "itk", "PydicomReader": "pydicom", "NrrdReader": "pynrrd", "PILReader": "pillow"}
@@ -40,7 +40,7 @@ def _library_version(module_name: str) -> str | None:
         return own_code(module_name)
     if top in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib"))):
         return "python"
-    if re.search(r"(site|dist)-packages", file):
+    if file and is_library(top, file):
         return digest(str(getattr(sys.modules.get(top), "__version__", "")), of_file(Path(file), None))
     return None
 

@@ -192,21 +192,12 @@ class Store:
             file.write(b"%d %s" % (zlib.crc32(text), text))
 
 
-def prefetch(array: np.ndarray, box: Sequence[slice] = ()) -> None:
-    """Have the kernel read, in few requests, just the pages of a mapped array under `box` on its last three axes."""
-    mapping = array.base
-    if not isinstance(mapping, mmap.mmap) or array.size == 0:
+def prefetch(array: np.ndarray, spans: Sequence[tuple[int, int]] | None = None) -> None:
+    """Have the kernel read a mapped array in few requests, or only its `spans`: each a first byte and a length."""
+    if not isinstance(mapping := array.base, mmap.mmap) or array.size == 0:
         return
     origin = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
-    spans = [(origin, array.nbytes)]
-    if box:
-        channel, plane, row, _ = array.strides
-        first, length = origin + box[1].start * row, (box[1].stop - box[1].start) * row
-        planes = range(box[0].start, box[0].stop)
-        spans = [(first + c * channel + x * plane, length) for c in range(len(array)) for x in planes]
-        if planes and plane - length < 2 * mmap.PAGESIZE:  # the gaps are not worth a request each
-            spans = [(start, (len(planes) - 1) * plane + length) for start, _ in spans[:: len(planes)]]
-    for start, length in spans:
-        for offset in range(start, start + length, 2**20):  # the kernel caps what one request reads
+    for first, length in [(0, array.nbytes)] if spans is None else spans:
+        for offset in range(origin + first, stop := origin + first + length, 2**20):  # the kernel caps one request
             skew = offset % mmap.PAGESIZE
-            mapping.madvise(mmap.MADV_WILLNEED, offset - skew, min(2**20, start + length - offset) + skew)
+            mapping.madvise(mmap.MADV_WILLNEED, offset - skew, min(2**20, stop - offset) + skew)

@@ -5,11 +5,14 @@ import hashlib
 import json
 import os
 import re
+import sysconfig
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rankwise.core.cache.entries import MAGIC, Store
+from rankwise.errors import UserError
 from rankwise.filenames import companions
 from rankwise.files import sha256
 
@@ -68,6 +71,10 @@ def of_item(item: Any, transforms: str, store: Store | None, read: bool = True) 
     return digest(transforms, walk(item)), paths
 
 
+def changed(paths: Sequence[str]) -> UserError:
+    return UserError(f"{' or '.join(paths)} changed while the job was running. Start it again.")
+
+
 def _status(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -94,6 +101,15 @@ def description(value: Any) -> Any:
         raise
     except Exception as error:  # looking into an arbitrary object runs its code
         raise NoFingerprint(f"reading it raised {type(error).__name__}") from error
+
+
+@functools.cache
+def is_library(top: str, file: str) -> bool:
+    """Whether a top-level module or package is Python's or an installed one, and not the user's own."""
+    if top in (*LIBRARIES, "ignite") or not file or re.search(r"(site|dist)-packages", file):
+        return True
+    folder = Path(file.removesuffix("__init__.py")).parent  # as `pip install --target` fills it
+    return file.startswith(sysconfig.get_path("stdlib")) or any(folder.glob(f"{top}-*.dist-info"))
 
 
 def own_code(module_name: str) -> str:

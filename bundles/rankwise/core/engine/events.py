@@ -5,9 +5,6 @@ from typing import Any
 
 from ignite.engine import EventEnum, Events
 
-from rankwise.core.ranks import world
-from rankwise.errors import Stopped
-
 
 class TrainingEvents(EventEnum):
     STEP_KNOWN = "step_known"  # `state.last_step` is new. On a GPU, the next step is under way by then
@@ -51,13 +48,6 @@ def pause_when(engine: Any, condition: Callable[[], object], action: Callable[[]
     """Once `condition` holds on any rank, all call `action` after the same step, with nothing under way."""
     if hasattr(engine, "pauses"):
         return engine.pauses.append((condition, action))  # it asks along with the step's numbers, so no GPU waits
+    from rankwise.core.engine.stock_steps import pause_between_steps  # our trainer needs none of it
 
-    def ask() -> None:
-        try:  # ignite cannot resume between an epoch's last step and its end
-            if engine.state.iteration % engine.state.epoch_length and any(world.gather(bool(condition()))):
-                action()
-        except Stopped:
-            engine.fire_event(Events.INTERRUPT)
-            raise
-
-    last(engine, Events.ITERATION_COMPLETED, ask)
+    pause_between_steps(engine, condition, action)

@@ -55,7 +55,9 @@ class Items:
         self.loader: Any = loader
         self.dataset: Any = loader.dataset
         data = getattr(self.dataset, "data", None)
-        self.data = data if isinstance(data, list | tuple) and len(data) == len(loader.dataset) else []  # type: ignore[arg-type]
+        is_listed = isinstance(data, list | tuple) and len(data) == len(self.dataset)
+        self.data: Any = data if is_listed or hasattr(self.dataset, "mapped") else []
+        self.keys: dict[int, str | None] = {}
         self.is_prepared = False
 
     @cached_property
@@ -74,27 +76,30 @@ class Items:
     def prepare(self) -> None:
         """Fill the cache, if the dataset has ours. All ranks must call this."""
         if not self.is_prepared:
-            listed = json.dumps([len(self.dataset), self.data], default=lambda _: None, skipkeys=True)
+            listed = json.dumps([len(self.dataset), list(self.data)], default=lambda _: None, skipkeys=True)
             if len({*world.gather(fingerprint.digest(re.sub(r'"[^"]*/', '"', listed)))}) > 1:
                 raise UserError("The ranks have different lists of cases. Sort the list, and seed what shuffles it.")
             if hasattr(self.dataset, "mapped"):
                 self.dataset.prepare()
+                for index in (index for index, key in (self.keys and self._keys()).items() if key != self.keys[index]):
+                    raise fingerprint.changed(fingerprint.of_item(self.data[index], "", None, read=False)[1])
         self.is_prepared = True
 
     def digest(self) -> str:
         """Of the items and the content of their files, wherever those lie. All ranks must ask."""
+        self.keys = self._keys()
+        return fingerprint.digest(sorted(self.keys.items()))[:12]
 
-        data = self.dataset.data if hasattr(self.dataset, "mapped") else self.data
-
+    def _keys(self) -> dict[int, str | None]:
         def of_item(index: int) -> str | None:
             with suppress(fingerprint.NoFingerprint):
-                return fingerprint.of_item(data[index], "", getattr(self.dataset, "store", None))[0]
+                return fingerprint.of_item(self.data[index], "", getattr(self.dataset, "store", None))[0]
             return None
 
-        return fingerprint.digest(sorted(spread("Checking", of_item, range(len(data))).items()))[:12]
+        return spread("Checking", of_item, range(len(self.data)))
 
     def name(self, index: int) -> str:
-        files = [leaf for leaf in tree_leaves(self.data[index : index + 1]) if isinstance(leaf, str)]
+        files = [leaf for leaf in tree_leaves(self.data[index] if len(self.data) else []) if isinstance(leaf, str)]
         return files[0] if files else f"number {index}"
 
     def _batch(self, drawn: Sequence[tuple[int, int]]) -> Any:

@@ -6,15 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from ignite.engine import Events
 from torch import Tensor
 
 from rankwise.core.engine.events import TrainingEvents
-from rankwise.core.ranks import heartbeat, world
+from rankwise.core.ranks import world
 from rankwise.core.ranks.clock import Mark, clock
-
-CPU = torch.device("cpu")
 
 
 @dataclass
@@ -81,25 +77,7 @@ def settle(queued: QueuedStep | None, votes: Sequence[bool], training_ranks: int
 def on_step(engine: Any, action: Callable) -> None:
     """Call `action` at `STEP_KNOWN`, which an engine of MONAI's is taught to fire. All ranks must ask."""
     if TrainingEvents.STEP_KNOWN not in engine._allowed_events:
-        _report_steps(engine)
+        from rankwise.core.engine.stock_steps import report_steps  # our trainer needs none of it
+
+        report_steps(engine)
     engine.add_event_handler(TrainingEvents.STEP_KNOWN, action)
-
-
-def _report_steps(engine: Any) -> None:
-    marks: list[Mark] = []
-    engine.register_events(*TrainingEvents)
-    engine.add_event_handler(Events.GET_BATCH_STARTED | Events.GET_BATCH_COMPLETED, lambda: marks.append(Mark(CPU)))
-
-    @engine.on(Events.ITERATION_COMPLETED)
-    def report() -> None:
-        state, ranks, began, fetched, done = engine.state, world.current().size, marks[0], marks[-1], Mark(CPU)
-        marks.clear()
-        outputs = state.output if isinstance(state.output, list) else [state.output]
-        samples = len(outputs if outputs is state.output else state.output["image"])
-        values = torch.tensor([torch.as_tensor(outputs[0]["loss"]).item() / ranks, 0], dtype=torch.float64)
-        clock.seconds["data"] += (waited := began.seconds_until(fetched))
-        clock.seconds["compute"] += fetched.seconds_until(done)
-        place = state.iteration, state.epoch, float(engine.optimizer.param_groups[0]["lr"]), samples * ranks
-        state.last_step = settle(QueuedStep(*place, values, began, fetched, done, waited, ()), [], ranks)[0]
-        heartbeat.beat()
-        engine.fire_event(TrainingEvents.STEP_KNOWN)

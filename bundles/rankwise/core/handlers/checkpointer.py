@@ -15,7 +15,7 @@ import torch
 from ignite.engine import Events
 
 from rankwise.core.engine.events import first, last, pause_when
-from rankwise.core.handlers import checkpoints
+from rankwise.core.handlers import checkpoints, code
 from rankwise.core.ranks import world
 from rankwise.core.ranks.clock import clock
 from rankwise.errors import UserError
@@ -30,6 +30,8 @@ NOT_RESTORED = ("fused", "foreach", "capturable")
 
 class Recipe:
     """What must stay the same for a resumed run to be the same run: `values`, which JSON can hold, and the samples."""
+
+    source = "__main__"  # text that names the modules of the user's own code, which must stay the same too
 
     def __init__(self, **values: Any) -> None:
         self.values = values
@@ -94,6 +96,7 @@ class Checkpointer:
         state, self.saved_at = engine.state, time.monotonic()
         self.objects |= {name: vars(engine)[name] for name in ("network", "optimizer") if name in vars(engine)}
         self.settings, self.is_claimed = self.recipe.describe(engine), False
+        self.code = code.digests(self.recipe.source)
         payload = world.bytes_from_leader(checkpoints.newest_sound(self.folder) if world.current().is_leader else None)
         if not payload:
             return
@@ -101,7 +104,8 @@ class Checkpointer:
         if saved["format_version"] < checkpoints.FORMAT_VERSION:
             saved = self.recipe.upgrade(saved)
         step, epochs = saved["step"], saved["engine"]["max_epochs"]
-        changes = list(itertools.islice(self.recipe.differences(saved, self.settings, engine), MOST_DIFFERENCES))
+        changes = code.changes(saved["settings"].pop("code", {}), self.code)[:MOST_DIFFERENCES]
+        changes += list(itertools.islice(self.recipe.differences(saved, self.settings, engine), MOST_DIFFERENCES))
         if state.max_epochs < epochs:
             changes.append(f"epochs was {epochs} and is now {state.max_epochs}")
         changes += [f"the checkpoint has no {name}" for name in self.objects.keys() - saved.keys()]
@@ -170,7 +174,7 @@ class Checkpointer:
                 self.writing.result()
             state = checkpoints.snapshot(self.before_epoch_end or self._state())
             checkpoints.refuse_unless_finite(state.get("network", {}))
-            state |= {"finished": finished, "ranks": world.current().size, "settings": self.settings}
+            state.update(finished=finished, ranks=world.current().size, settings={**self.settings, "code": self.code})
             self.saved_at, self.writing = time.monotonic(), self.writer.submit(self._write, state)
             if wait:
                 self.writing.result()

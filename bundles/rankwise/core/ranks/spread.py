@@ -21,17 +21,6 @@ LINE_SECONDS = 15.0
 _tasks = count()
 
 
-def deal(sizes: Sequence[float], hands: int) -> list[list[int]]:
-    """Give each index to one hand, largest first to the least loaded, so that all finish at about the same time."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0.0] * hands
-    for index in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
-        hand = min(range(hands), key=lambda h: (loads[h], len(dealt[h])))
-        dealt[hand].append(index)
-        loads[hand] += sizes[index]
-    return dealt
-
-
 class Progress:
     """Cases done by all ranks, shown by rank 0: a bar on a terminal, and a line now and then in the log."""
 

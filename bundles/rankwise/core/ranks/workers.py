@@ -25,10 +25,6 @@ class _Calls(Dataset):
         return self.function(argument)
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
 def _obey_only(parent: int) -> None:
     while os.getppid() == parent:
         received = signal.sigtimedwait(STOP_SIGNALS, 1.0)
@@ -71,7 +67,7 @@ def in_workers(
                 batch_size=None,
                 sampler=arguments,
                 num_workers=workers,
-                collate_fn=_unchanged,
+                collate_fn=lambda result: result,
                 prefetch_factor=prefetch,
                 pin_memory=pin_memory,
                 multiprocessing_context="fork",

@@ -215,20 +215,14 @@ def roll_call(value: Any) -> list[Any]:
 @contextmanager
 def _environment(**changes: str | None) -> Iterator[None]:
     """Set variables, or unset those that are None, for a while."""
-
-    def apply(values: dict[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
+    before = {name: os.environ.pop(name) for name in changes if name in os.environ}
+    os.environ.update({name: value for name, value in changes.items() if value is not None})
     try:
         yield
     finally:
-        apply(before)
+        for name in changes:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Dealing out whole cases among ranks, for validation and prediction."""
 
+import copy
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -8,16 +9,17 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from monai.transforms import ThreadUnsafe
+from monai.transforms import Compose, ThreadUnsafe
 
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.datasets import SharedCacheDataset
+from rankwise.core.cache.entries import Store
 from rankwise.core.cache.partitioned import PartitionedCacheDataset
 from rankwise.core.ranks import resources, world
-from rankwise.core.ranks.spread import deal
 from rankwise.errors import UserError, user_error_in
+from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.data.listing import name_from_files
-from rankwise.segmentation.data.survey import PEAK_BYTES_PER_VALUE
+from rankwise.segmentation.data.survey import PEAK_BYTES_PER_VALUE, survey
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.predict import frames
 from rankwise.segmentation.predict.preprocessing import Preprocessing
@@ -25,6 +27,17 @@ from rankwise.segmentation.transforms.preprocess import read_truth
 
 # More threads than this cost memory and keep no GPU busier.
 MOST_THREADS = 8
+
+
+def deal(sizes: Sequence[float], hands: int) -> list[list[int]]:
+    """Give each index to one hand, largest first to the least loaded, so that all finish at about the same time."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [0.0] * hands
+    for index in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        hand = min(range(hands), key=lambda h: (loads[h], len(dealt[h])))
+        dealt[hand].append(index)
+        loads[hand] += sizes[index]
+    return dealt
 
 
 def files_of(item: dict[str, Any]) -> list[str]:
@@ -42,6 +55,33 @@ def digest_of(item: dict[str, Any]) -> str:
     return ""
 
 
+def with_transform(dataset: SharedCacheDataset, transform: Compose) -> SharedCacheDataset:
+    """A dataset of the same kind, cases and cache. This one itself, if `transform` has the same steps."""
+    if list(transform.transforms) == list(dataset.transform.transforms):
+        return dataset
+    other = copy.copy(dataset)
+    SharedCacheDataset.__init__(other, dataset.data, transform, *dataset.arguments)
+    return other
+
+
+def confirm_surveyed(data: Data, items: Sequence[dict[str, Any]]) -> None:
+    """Stop unless the files of `items` still hold what was checked and planned for. All ranks must call this.
+
+    Call it once a dataset is prepared, which from then on notices any change itself.
+    """
+    names = {data.name_of(item) for item in items}
+    cases = [case for case in data.listing.cases if case.name in names]
+    store = None if data.options.cache_mode == "off" else Store(data.options.cache_dir)
+    for case, now in zip(cases, survey(cases, store), strict=True):
+        before = data.checked.records[case.name]
+        if isinstance(now, str):
+            raise UserError(f"The case {case.name} changed while the job was running: {now}")
+        if (now.image_digest, now.affine) != (before.image_digest, before.affine):
+            raise fingerprint.changed(list(map(str, case.image)))
+        if now.label_digest != before.label_digest:
+            raise fingerprint.changed([str(case.label)])
+
+
 def peak_bytes(plan: Plan) -> int:
     return int(plan.data.get("largest_case_values", 0)) * PEAK_BYTES_PER_VALUE
 
@@ -51,14 +91,17 @@ class CaseLoader:
 
     Args:
         keep_going: give a case that cannot be read an `error` instead of raising it.
+        data: where the cases were surveyed, if they were. Their files must not change afterwards.
     """
 
-    def __init__(self, job: Any, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False) -> None:
-        self.job = job
+    def __init__(
+        self, job: Any, plan: Plan, dataset: SharedCacheDataset, keep_going: bool = False, data: Data | None = None
+    ) -> None:
+        self.job, self.data = job, data
         self.plan = plan
         self.preprocessing = Preprocessing.around(dataset.transform, plan)
         self.preprocessing.refuse_random()
-        self.dataset = dataset.with_transform(self.preprocessing)
+        self.dataset = with_transform(dataset, self.preprocessing)
         self.keep_going = keep_going
         self.skipped: set[str] = set()  # names; must be the same on all ranks
         self.indices: Sequence[int] | None = None
@@ -90,6 +133,8 @@ class CaseLoader:
         own_only = isinstance(self.dataset, PartitionedCacheDataset)
         if own_only or wanted:
             self.dataset.prepare(self.indices if own_only else wanted, peak_bytes(self.plan), "Preprocessing to score")
+        if self.data and wanted:
+            confirm_surveyed(self.data, [self.dataset.data[index] for index in wanted])
 
     def _load(self, index: int) -> dict[str, Any]:
         item = self.dataset.data[index]

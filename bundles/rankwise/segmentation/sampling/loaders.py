@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise.core.cache.datasets import SharedCacheDataset
+from rankwise.core.cache.datasets import SharedCacheDataset, writable
 from rankwise.core.cache.partitioned import PartitionedCacheDataset, refuse_fewer_cases_than_ranks
 from rankwise.core.engine.loader import Loader
 from rankwise.core.engine.order import Order
 from rankwise.core.ranks import world
-from rankwise.core.ranks.seeds import derive
+from rankwise.core.ranks.seeds import derive, set_seeds
 from rankwise.core.ranks.workers import in_workers
 from rankwise.errors import UserError
 from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.plan.planner import Planner
 from rankwise.segmentation.predict.preprocessing import Preprocessing
-from rankwise.segmentation.sampling.cases import name_of, peak_bytes
+from rankwise.segmentation.sampling.cases import confirm_surveyed, name_of, peak_bytes, with_transform
 from rankwise.segmentation.sampling.partial import annotated_outputs
 from rankwise.segmentation.sampling.rare import RareClasses, centred_on
 from rankwise.segmentation.sampling.samples import Stages
@@ -29,6 +29,15 @@ from rankwise.segmentation.transforms.sample import Sample, on_device
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
+
+
+def drawn(dataset: SharedCacheDataset, index: int, seed: int) -> Any:
+    """A mapped case, after any steps that are not cached, as a pure function of `seed`."""
+    if dataset.cached_steps == len(dataset.transform.transforms):
+        return dataset.mapped(index)
+    item = writable(dataset.mapped(index, whole=True))
+    set_seeds(derive(seed))  # a plain function may draw from the global generators
+    return dataset.transform.set_random_state(seed)(item, start=dataset.cached_steps)
 
 
 class PatchLoader(Loader):
@@ -43,7 +52,7 @@ class PatchLoader(Loader):
         self.job, self.planner, self.plan = job, planner, planner.plan()
         self.seed, self.team_size = job.options.seed, job.options.ranks_per_patch
         self.preprocessing = Preprocessing.around(dataset.transform, self.plan)
-        self.dataset = dataset.with_transform(self.preprocessing)
+        self.dataset = with_transform(dataset, self.preprocessing)
         self.stages = stages
         self.annotated: np.ndarray | None = None  # (cases, outputs), where labels are partial
         self.rare: RareClasses | None = None
@@ -113,6 +122,7 @@ class PatchLoader(Loader):
         if isinstance(self.dataset, PartitionedCacheDataset):
             indices = self.order.shard_cases[self.slots.start] if self.slots else []
         self.dataset.prepare(indices, peak_bytes(self.plan), "Preprocessing for training")
+        confirm_surveyed(self.planner.data, self.dataset.data)
 
     def names(self, step: int) -> list[str]:
         """The cases of a whole global batch. `step` counts from 0."""
@@ -133,7 +143,7 @@ class PatchLoader(Loader):
         """One sample of any rank. Off the CPU, it has yet to go through the device stage."""
         seed, device, batch = self._seed(step, slot), self.job.device, self.plan.global_batch_size
         index, rare = self._case(step, slot)
-        case = centred_on(self.dataset.drawn(index, derive(seed, 2)), rare)
+        case = centred_on(drawn(self.dataset, index, derive(seed, 2)), rare)
         if self.annotated is not None:
             case = {**case, "annotated": self.annotated[index]}
         sample = self.stages.cut(case, seed, slot % batch, batch)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise.core.cache.boxed import Boxed
+from rankwise.core.cache.codec import Boxed
 from rankwise.core.ranks.seeds import derive
 from rankwise.segmentation.transforms.batched import Slot, run
 from rankwise.segmentation.transforms.sample import Sample, arrays, member, on_device, plain, stack

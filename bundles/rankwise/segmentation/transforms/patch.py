@@ -1,6 +1,7 @@
 """The per-patch stage: from a mapped case to one training patch."""
 
 import math
+import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,21 @@ from monai.transforms import Randomizable, Transform
 from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
-from rankwise.core.cache.boxed import Boxed
+from rankwise.core.cache.codec import Boxed
 from rankwise.core.cache.entries import prefetch
 from rankwise.core.ranks.devices import send
 from rankwise.segmentation.transforms.batched import Batched, Slot
 from rankwise.segmentation.transforms.sample import Sample, arrays, on_grid
+
+
+def _spans(array: np.ndarray, box: Sequence[slice]) -> list[tuple[int, int]]:
+    """The stretches of bytes that hold a box of a (C, x, y, z) array."""
+    channel, plane, row, _ = array.strides
+    first, length = box[1].start * row, (box[1].stop - box[1].start) * row
+    planes = range(box[0].start, box[0].stop)
+    if plane - length < 2 * mmap.PAGESIZE:  # the gaps are not worth a request each
+        planes, length = planes[:1], (len(planes) - 1) * plane + length
+    return [(first + c * channel + x * plane, length) for c in range(len(array)) for x in planes]
 
 
 def cut(
@@ -27,7 +38,7 @@ def cut(
     part = array[(slice(None), *source)]
     result = (np.empty if part.shape[1:] == tuple(size) else np.zeros)((len(array), *size), array.dtype)
     if part.size:
-        prefetch(array, source)
+        prefetch(array, _spans(array, source))
         place = [slice(s.start - a, s.stop - a) for s, a in zip(source, start, strict=True)]
         # Reordering whole rows costs nothing, but NumPy would reverse a row one value at a time.
         np.flip(result, tuple(axis + 1 for axis in flips if axis != 2))[(slice(None), *place)] = part

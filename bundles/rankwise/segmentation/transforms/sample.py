@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankwise.core.cache.boxed import Boxed
+from rankwise.core.cache.codec import Boxed
 from rankwise.core.ranks.devices import send
 from rankwise.errors import UserError
 
