@@ -66,7 +66,8 @@ def test_all_bundles_share_their_wiring(bundle):
 @pytest.mark.parametrize("bundle", [name for name in BUNDLES if name != "swin_unetr_pretrain"])
 def test_inference_preprocesses_as_training_does(bundle):
     training, inference = config(bundle, "train"), config(bundle, "inference")
-    assert all(training[key] == inference[key] for key in ("rules", "preprocessing", "network_def"))
+    assert all(training[key] == inference[key] for key in ("rules", "network_def"))
+    assert inference["preprocessing"]["transforms"] == [{"_target_": "rankwise.PlannedSteps"}]
     assert all(training["validate"][key] == inference[key] for key in ("inferer", "postprocessing"))
 
 

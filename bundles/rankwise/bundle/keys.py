@@ -39,7 +39,7 @@ def check(config: ConfigParser, given: Collection[str]) -> list[str]:
     references = re.findall(r"@(\w+(?:::\w+)?)", json.dumps(tree, default=str, skipkeys=True))
     used = {*references, *(id.partition("::")[0] for id in references), *ENTRY_POINTS, *given}
     options = [name for name, spec in specs.items() if task in spec.get("tasks", [task])]
-    is_copy = not chain.stock(bundle)  # under a name of the user's, it may be of any bundle
+    is_copy = bundle not in chain.BUNDLES  # under a name of the user's, it may be of any bundle
     used |= {name for name in options if is_copy or bundle in specs[name].get("bundles", [bundle])}
     wiring = json.dumps({id: part for id, part in tree.items() if id != "options"}, default=str, skipkeys=True)
     used -= {name for name in READ_BY_CONFIGS if not re.search(rf"@(options\.)?{name}\b", wiring)}

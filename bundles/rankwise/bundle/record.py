@@ -18,6 +18,7 @@ from rankwise.files import remove_partial_files
 from rankwise.reading import read_json
 from rankwise.segmentation.plan import trust
 from rankwise.segmentation.plan.build import describe_network
+from rankwise.segmentation.transforms import grid
 
 logger = logging.getLogger(__name__)
 MODEL_FILES = ("model.pt", "model_final.pt", "plan.json")
@@ -27,7 +28,7 @@ class RunRecord:
     """Rank 0 writes them when training begins. The plan gets the preprocessing of `validation`, which is a loader."""
 
     def __init__(self, job: Any, network: Any, training: Any, validation: Any) -> None:
-        self.job, self.training = job, training
+        self.job, self.training, self.predicting = job, training, validation.preprocessing
         description = describe_network(network, config=values_of(job.describe("network_def")))
         chain = validation.preprocessing.recorded(job.describe, training.preprocessing)
         self.plan = replace(training.plan, network=description, chain=chain)
@@ -37,8 +38,25 @@ class RunRecord:
             notice = "The caller supplies the cases or runs the trainer itself, so this run keeps no checkpoints."
             engine.add_event_handler(Events.STARTED, lambda: logger.warning(notice))
         if world.current().is_leader:
+            engine.add_event_handler(Events.STARTED, self._rehearse)
             on_begin(engine, self._write_run)
             on_begin(engine, self._write_plan)
+
+    def _rehearse(self, engine: Any) -> None:
+        """Try on one case what only prediction does, and what may turn a case so that the wrong axis is mirrored."""
+        mirrored, own = self.plan.mirror_axes, self.training.preprocessing
+        is_chosen = self.job.options.mirror_axes == "auto" and 0 < len(mirrored) < 3
+        if engine.state.is_resumed or not (
+            self.predicting.difference_of(own) or (is_chosen and self.predicting.may_move)
+        ):
+            return
+        case = self.predicting(dict(self.training.dataset.data[0]))
+        axes = [axis for axis, _, _ in grid.extent(case["geometry"])]
+        if is_chosen and (meant := sorted(map(axes.index, mirrored))) != sorted(mirrored):
+            raise UserError(
+                f"preprocessing swaps axes, so mirroring along {mirrored} would confuse classes that lie on two sides. "
+                f"Pass --mirror_axes {','.join(map(str, meant))}."
+            )
 
     def _write_run(self, engine: Any) -> None:
         job, state, path = self.job, engine.state, self.job.output_dir / "run.json"

@@ -13,6 +13,7 @@ import torch
 from monai import transforms as T
 from monai.bundle import ConfigParser
 from monai.data import MetaTensor
+from scipy import ndimage
 
 import harness
 import rankwise
@@ -54,9 +55,9 @@ def describe(component):
     return rankwise.BundleJob(DEFAULTS, "train").describe(component)
 
 
-def configured(added, plan=PLAN, **more):
+def configured(added, plan=PLAN, task="train", **more):
     """The bundle's `preprocessing` with steps added, and the chain that training would record for it."""
-    config = shipped()["preprocessing"]
+    config = shipped(task=task)["preprocessing"]
     config["transforms"] += added
     ids = {"active_plan": "$plan", "preprocessing": config, "record": "$@preprocessing.recorded(describe)", **more}
     built = ConfigParser(ids, globals={"plan": plan, "torch": torch, "describe": describe})
@@ -94,9 +95,28 @@ def restored(item):
 # The plan records the chain.
 
 
-@pytest.mark.parametrize("bundle", catalogue.shipped())
-def test_the_stock_chain_is_the_one_in_the_configs(bundle):
-    assert chain.of_config(shipped(bundle)) == chain.stock(bundle)
+def test_each_shipped_bundle_is_known():
+    assert tuple(catalogue.shipped()) == chain.BUNDLES and chain.stock("../bundles/dynunet_ddp") is None
+
+
+@pytest.mark.parametrize(
+    ("added", "factor", "warning"),
+    [([], -1, ""), ([NEGATE], -1, ""), ([{**NEGATE, "func": "$lambda x: 2 * x"}], 2, "gives Lambdad other arguments")],
+)
+def test_inference_reads_the_plan_and_takes_trainings_overlay(added, factor, warning, case, caplog):
+    recorded = configured([NEGATE])[1]
+    plan = replace(PLAN, chain=[*recorded[:2], {**recorded[2], "spacing": [2, 2, 2]}, *recorded[3:]])
+    found = configured(added, plan, "inference")[0](case)["image"]
+    np.testing.assert_array_equal(found, factor * Preprocessing.of(replace(PLAN, spacing=[2, 2, 2]))(case)["image"])
+    assert warning in caplog.text and bool(warning) == bool(caplog.records)
+
+
+def test_inference_takes_an_edit_of_the_first_step(caplog):
+    config = ConfigParser(
+        {"active_plan": "$plan", "it": shipped(task="inference")["preprocessing"]}, globals={"plan": PLAN}
+    )
+    config["it#transforms#0#crop"] = False
+    assert config.get_parsed_content("it").steps[0].crop is False and "gives LoadCased other" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -164,9 +184,11 @@ def test_what_a_plan_cannot_hold_must_come_from_the_config(case, caplog):
     assert "cannot hold `lambda x: x.clip(0, 1)`" in caplog.text
     for attempt in (lambda: Preprocessing.of(plan), lambda: configured([], plan), lambda: configured([NEGATE], plan)):
         assert "same preprocessing as in training" in refusal(attempt)
+    assert "same preprocessing as in training" in refusal(lambda: configured([], plan, "inference"))
     caplog.clear()
-    supplied = configured([NEGATE, clip], plan)[0]
-    np.testing.assert_array_equal(supplied(case)["image"], (-Preprocessing.of(PLAN)(case)["image"]).clip(0, 1))
+    for task in ("train", "inference"):
+        supplied = configured([NEGATE, clip], plan, task)[0]
+        np.testing.assert_array_equal(supplied(case)["image"], (-Preprocessing.of(PLAN)(case)["image"]).clip(0, 1))
     assert "takes effect" not in caplog.text
 
 
@@ -274,6 +296,12 @@ def test_a_fixed_step_that_only_training_has_is_named(caplog):
     assert not caplog.records
     assert with_steps([]).recorded(None, with_steps([T.RandFlipd(BOTH), T.Flipd(BOTH)])) == chain.stock(PLAN.bundle)
     assert "train#preprocessing adds Flipd" in caplog.text
+
+
+@pytest.mark.parametrize("task", ["own reader", "other spacing"])
+def test_training_must_have_what_prediction_does_to_an_image(task):
+    training = [T.LoadImaged(BOTH)] if task == "own reader" else stock(replace(PLAN, spacing=[2, 2, 2]))
+    assert "as training does not" in refusal(lambda: with_steps([]).recorded(None, Preprocessing(training, PLAN)))
 
 
 # Spatial steps.
@@ -385,13 +413,81 @@ def test_a_step_that_would_give_wrong_masks_is_refused(step, named, case):
     assert named in refusal(lambda: with_steps([step])(case))
 
 
-def test_own_steps_get_numpy_and_a_warning_if_they_crop(case):
+class Mirror(T.Transform):
+    def __call__(self, data):
+        return {**data, **{key: data[key][:, :, ::-1] for key in BOTH}}
+
+
+class QuietFlipd(T.Flipd):
+    def __call__(self, data, lazy=None):
+        return {**data, **{key: data[key].flip(1) for key in BOTH}}
+
+
+def of_known_shape(array):
+    return np.flip(array, 3).copy() if array.shape[1] != 48 else array[100]
+
+
+def canonical(array):
+    """Flips the cases whose brighter half is their second."""
+    halves = array[:, : array.shape[1] // 2], array[:, -(array.shape[1] // 2) :]
+    return array[:, ::-1].copy() if halves[0].max() < halves[1].max() or array.shape[1] != 48 else array
+
+
+MOVING = {
+    "flip": T.Lambdad(BOTH, lambda x: np.flip(x, 1).copy()),
+    "flip of all axes": T.Lambdad(BOTH, lambda x: x[:, ::-1, ::-1, ::-1].copy()),
+    "flip of the image": T.Lambdad("image", lambda x: torch.as_tensor(x).flip(3)),
+    "flip of the label": T.Lambdad("label", lambda x: np.flip(x, 2).copy()),
+    "flip in place": T.Lambdad("image", lambda x: np.copyto(x, x[:, ::-1].copy()) or x),
+    "flip and blur": T.Lambdad("image", lambda x: ndimage.gaussian_filter(-x[:, ::-1].astype(float), (0, 1, 1, 1))),
+    "MONAI's flip": T.Lambdad(BOTH, T.Flip(0)),
+    "flip of some cases": T.Lambdad("image", canonical),
+    "flip for one shape": T.Lambdad("image", of_known_shape),
+    "own class": Mirror(),
+    "untracked subclass": QuietFlipd(BOTH),
+    "roll": T.Lambdad(BOTH, lambda x: np.roll(x, 1, 2)),
+    "crop": T.Lambdad(BOTH, lambda x: x[:, 2:]),
+    "transpose": T.Lambdad(BOTH, lambda x: x.transpose(0, 2, 1, 3)),
+    "turn": T.Lambdad("image", lambda x: ndimage.rotate(x.astype(float), 5, (1, 2), reshape=False, order=1)),
+    "patches": T.GridPatchd(BOTH, [4, 4, 4]),
+}
+STAYING = {
+    "blur": T.GaussianSmoothd("image", 3),
+    "sharpen": T.GaussianSharpend("image"),
+    "median": T.MedianSmoothd("image", 1),
+    "edges": T.SobelGradientsd("image"),
+    "histogram": T.HistogramNormalized("image"),
+    "non-zero": T.NormalizeIntensityd("image", 3.0, 2.0, nonzero=True),
+    "ringing": T.Lambdad("image", lambda x: T.GibbsNoise(0.6)(x.astype(np.float32))),
+    "square": T.Lambdad("image", lambda x: x**2),
+    "band": T.Lambdad("image", lambda x: x * (abs(x) < 1)),
+    "ramp": T.Lambdad("image", lambda x: x * np.linspace(0.2, 2, x.shape[-1])),
+    "border": T.Lambdad("image", lambda x: x * (np.arange(x.shape[1]) > x.shape[1] // 4)[:, None, None]),
+    "by slice": T.Lambdad("image", lambda x: x - x.mean(axis=(1, 2), keepdims=True)),
+    "even filter": T.Lambdad("image", lambda x: ndimage.uniform_filter(x.astype(float), (1, 2, 2, 2))),
+    "channels": T.Lambdad("image", lambda x: np.concatenate([x, x > 0, 0 * x])),
+    "grown label": T.Lambdad("label", lambda x: ndimage.grey_dilation(x, (1, 3, 3, 3))),
+}
+
+
+@pytest.mark.parametrize("name", MOVING)
+def test_a_step_that_moves_voxels_unrecorded_is_refused(name, case):
+    assert "moves voxels in a way that cannot be undone" in refusal(lambda: with_steps([MOVING[name]])(case))
+
+
+@pytest.mark.filterwarnings("ignore:.*changes labels")
+@pytest.mark.parametrize("name", STAYING)
+def test_a_step_that_only_changes_values_takes_effect(name, case):
+    plain, found = with_steps([])(case), with_steps([STAYING[name]])(case)
+    expected = STAYING[name]({key: plain[key].copy() for key in BOTH})
+    for key in BOTH:
+        np.testing.assert_allclose(found[key], np.asarray(expected[key]), atol=1e-5)
+
+
+def test_own_steps_get_numpy_and_run_once_unless_they_may_move_voxels(case):
     seen = []
-    crop = T.Lambdad(BOTH, lambda array: seen.append(type(array)) or array[:, 2:])
-    with pytest.warns(UserWarning, match="Lambdad changes the image's shape and not its geometry"):
-        item = with_steps([T.Flipd(BOTH, 0), T.ScaleIntensityd("image"), crop])(case)
-    assert seen == [np.ndarray] * 2
-    assert (item["label"].flat[item["foreground"][1]] == 2).all()
+    with_steps([T.Flipd(BOTH, 0), T.Lambdad("image", lambda x: seen.append(type(x)) or -x.clip(0, 1))])(case)
+    assert seen == [np.ndarray]
 
 
 def test_other_arrays_move_with_the_image(case):

@@ -1,13 +1,15 @@
 """From a plan to its network and transforms, and from a network to the plan's description of it."""
 
 import logging
+import re
 from pydoc import locate
 from typing import Any
 
 import numpy as np
 from monai.bundle import ConfigComponent
 from monai.networks.nets import MedNeXt
-from monai.transforms import Transform
+from monai.transforms import LoadImaged, Transform
+from monai.transforms.io.array import SUPPORTED_READERS
 from torch import nn
 
 from rankwise.errors import UserError
@@ -75,6 +77,11 @@ def build_transform(spec: dict[str, Any], plan: Plan) -> Transform:
                 return {key: value(inner) for key, inner in part.items()}
         return part
 
+    if re.fullmatch(r"(monai\.[\w.]+\.)?LoadImage(d|D|Dict)", str(target)):
+        reader = spec.get("reader") or "NibabelReader"
+        name = str(reader.get("_target_") if isinstance(reader, dict) else reader).rpartition(".")[2]
+        if name.lower() in SUPPORTED_READERS:
+            return LoadImaged(spec.get("keys", "image"))  # `Preprocessing` reads in its place, so no more of it counts
     arguments = value({key: inner for key, inner in spec.items() if key != "_target_"})
     if (kind := find_class(str(target), Transform)) is None:
         raise refuse(

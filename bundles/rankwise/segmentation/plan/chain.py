@@ -9,14 +9,18 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from rankwise.reading import read_json
+
 Chain = list[dict[str, Any]]
 Describe = Callable[[Any], dict[str, Any] | None]
 
+BUNDLES = ("dynunet_ddp", "swin_unetr_brats", "swin_unetr_btcv", "swin_unetr_pretrain")
 DTYPES = {
     f"{prefix}.{name}": getattr(module, name)
     for prefix, module in (("torch", torch), ("np", np), ("numpy", np))
@@ -35,17 +39,17 @@ PLANNED = {
 }
 
 
-def _step(name: str) -> dict[str, Any]:
+def planned(name: str) -> dict[str, Any]:
+    """One of our components, as its `from_plan` builds it."""
     return {"_target_": f"rankwise.{name}", **{key: {"_plan_": field} for key, field in PLANNED.get(name, {}).items()}}
 
 
 def stock(bundle: str) -> Chain | None:
-    """The chain that a bundle comes with. None if the bundle is not one of ours."""
-    load, normalize, resample, compact = map(_step, ("LoadCased", "Normalized", "Resampled", "Compactd"))
-    if bundle in ("dynunet_ddp", "swin_unetr_brats"):
-        return [{**load, "crop": True}, normalize, resample, compact]
-    if bundle in ("swin_unetr_btcv", "swin_unetr_pretrain"):
-        return [load, normalize, _step("CropToNonzerod"), resample, compact]
+    """The chain in the `train.json` of one of `BUNDLES`. None for any other, and for one that is not at hand."""
+    home = Path(__file__).parents[3]  # a checkout's bundles, an installation's packages, or a bundle that carries us
+    for root in (home / bundle, home / "rankwise_tools/bundles" / bundle, home) if bundle in BUNDLES else ():
+        if (file := root / "configs/train.json").is_file() and "preprocessing" in (config := read_json(file)):
+            return of_config(config)
     return None
 
 
@@ -74,7 +78,7 @@ def as_data(config: Any) -> Any:
         dropped = ("_desc_", "_requires_", "_disabled_")
         data = {key: as_data(inner) for key, inner in config.items() if key not in dropped and not _is_disabled(inner)}
         if name := re.fullmatch(r"rankwise\.(\w+)\.from_plan", str(data.get("_target_"))):
-            return _step(name[1]) | {key: value for key, value in data.items() if key not in ("_target_", "plan")}
+            return planned(name[1]) | {key: value for key, value in data.items() if key not in ("_target_", "plan")}
         return data
     text, value = config["_expression_"].removeprefix("$").strip(), config["_value_"]
     if field := re.fullmatch(r"@active_plan\.(\w+)", text):

@@ -2,12 +2,13 @@
 
 import copy
 import difflib
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from monai.transforms import Compose
+from monai.transforms import CastToTyped, Compose, EnsureChannelFirstd, EnsureTyped, LoadImaged, ToTensord, Transform
 
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.datasets import is_random
@@ -15,42 +16,70 @@ from rankwise.errors import UserError
 from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import build_transform
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.predict.steps import Step, TrainingStep, name_of
+from rankwise.segmentation.predict import reader
+from rankwise.segmentation.predict.steps import Step, TrainingStep, is_spatial, name_of
 from rankwise.segmentation.transforms.preprocess import Compactd, CropToNonzerod, LoadCased, Normalized, Resampled
 
 logger = logging.getLogger(__name__)
 
 OWN = (LoadCased, CropToNonzerod, Normalized, Resampled, Compactd)
+# Like cropping and padding, these leave each voxel as the network knows it.
+NEUTRAL = (EnsureChannelFirstd, EnsureTyped, ToTensord, CastToTyped, CropToNonzerod, Compactd)
+
+
+class PlannedSteps(Transform):
+    """Stands for the plan's chain, first in `Preprocessing`. `changes` replace arguments of that chain's first step.
+
+    Steps that follow it take the place of those that were added to the bundle's own for training.
+    """
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
+
+    def __call__(self, data: Any) -> Any:
+        raise UserError("rankwise.PlannedSteps must be the first of the transforms of rankwise.Preprocessing.")
+
+    def before(self, added: Sequence[Callable], specs: chain.Chain) -> chain.Chain:
+        targets = [str(spec.get("_target_")) for spec in specs]
+        end = len(specs) - len(added)
+        if [target.rpartition(".")[2] for target in targets[end:]] != list(map(name_of, added)):
+            end = max(
+                (at + 1 for at, target in enumerate(targets) if target.startswith("rankwise.")), default=len(specs)
+            )
+        return [specs[0] | self.changes, *specs[1:end]]
 
 
 class Preprocessing(Compose):
     """A `Compose` that follows the plan, and in which MONAI's spatial transforms are undone on the way back.
 
-    While `transforms` are the bundle's own, the chain that the plan records runs instead. Edited ones take effect, with
-    a warning if the plan's differ. `options` are those of `Compose`.
+    While `transforms` are those of the bundle's `train.json` as it came, the chain that the plan records runs instead.
+    Edited ones take effect, with a warning if the plan's differ. `options` are those of `Compose`.
     """
 
     def __init__(self, transforms: Sequence[Callable] | Callable, plan: Plan, **options: Any) -> None:
         self.plan, self.steps = plan, list(flattened(transforms))
-        fixed = next((index for index, step in enumerate(self.steps) if is_random(step)), len(self.steps))
-        self.chain = _stock_chain(self.steps[:fixed], plan)  # the steps as data, where that is known without a config
-        if plan.chain and plan.chain != self.chain:
-            if self.chain:
-                self.steps[:fixed] = [build_transform(spec, plan) for spec in plan.chain]
-                self.chain = plan.chain
-            else:
-                self._compare_with(plan.chain)
-        for step in self.steps:
-            if isinstance(step, LoadCased):  # however the config has built it
-                step.unitless_spacing = plan.usual_raw_spacing
-        super().__init__(list(_adapted(self.steps)), **options)
+        self.chain: chain.Chain | None = None  # the fixed steps as data, where that is known without a config
+        fixed = list(itertools.takewhile(lambda step: not is_random(step), self.steps))
+        if fixed and isinstance(first := fixed[0], PlannedSteps):
+            if not (specs := plan.chain or chain.stock(plan.bundle)):
+                raise UserError(
+                    f"The plan has no chain. Give the config the preprocessing of {plan.bundle}'s train.json."
+                )
+            self.steps[:1] = [build_transform(spec, plan) for spec in first.before(fixed[1:], specs)]
+            self.chain = self._compared_with(specs) if first.changes or fixed[1:] else specs
+        elif own := _stock_chain(fixed, plan):
+            self.chain = plan.chain or own
+            if self.chain != own:
+                logger.info("The plan records other preprocessing than train.json has, and is followed.")
+                self.steps[: len(fixed)] = [build_transform(spec, plan) for spec in self.chain]
+        elif plan.chain:
+            self.chain = self._compared_with(plan.chain)
+        super().__init__(list(_adapted(self.steps, plan)), **options)
 
     @classmethod
     def of(cls, plan: Plan) -> "Preprocessing":
         """The chain that a model was trained with, from its plan alone."""
-        if not (specs := plan.chain or chain.stock(plan.bundle)):
-            raise UserError(f"The plan has no chain of preprocessing. Predict with {plan.bundle}'s inference.json.")
-        preprocessing = cls([build_transform(spec, plan) for spec in specs], plan)
+        preprocessing = cls(PlannedSteps(), plan)
         preprocessing.refuse_random()
         return preprocessing
 
@@ -58,7 +87,8 @@ class Preprocessing(Compose):
     def around(cls, transform: Compose, plan: Plan) -> "Preprocessing":
         return transform if isinstance(transform, cls) else cls(transform, plan, log_stats=transform.log_stats)
 
-    def _compare_with(self, specs: chain.Chain) -> None:
+    def _compared_with(self, specs: chain.Chain) -> chain.Chain | None:
+        """`specs`, if the fixed steps are those."""
         ours = [step for step in self.steps if not is_random(step)]
         theirs = [_built(spec, self.plan) for spec in specs]
         planned = _states([step for step in theirs if not isinstance(step, UserError)])
@@ -66,14 +96,13 @@ class Preprocessing(Compose):
         for index, error in enumerate(theirs):
             if isinstance(error, UserError):  # only the config can supply it, and only its class can be compared
                 if not (name := specs[index].get("_target_", "").rpartition(".")[2]):
-                    return  # a bare expression, which may stand for any number of steps
+                    return None  # a bare expression, which may stand for any number of steps
                 if name not in (names := [name_of(step) for step in spare]):
                     raise error
                 theirs[index] = spare.pop(names.index(name))
         if found := _difference(ours, theirs):
             logger.warning("The config's preprocessing takes effect, though unlike the plan's it %s.", found)
-        else:
-            self.chain = specs
+        return None if found else specs
 
     def refuse_random(self) -> None:
         if names := [name_of(step) for step in self.steps if is_random(step)]:
@@ -83,9 +112,30 @@ class Preprocessing(Compose):
                 "function in Lambdad, or derive its class from monai.transforms.Transform."
             )
 
+    @property
+    def may_move(self) -> bool:
+        """Whether it has one of MONAI's spatial steps."""
+        return any(map(is_spatial, self.steps))
+
+    def difference_of(self, other: "Preprocessing") -> str:
+        """How its fixed steps differ, as the rest of a sentence. Empty if they do not."""
+        return _difference([step for step in other.steps if not is_random(step)], self.steps)
+
+    def _refuse_untrained(self, training: "Preprocessing") -> None:
+        trained = _states(training.steps)
+        for step, state in zip(self.steps, _states(self.steps), strict=True):
+            is_neutral = isinstance(step, NEUTRAL) or type(step).__module__.startswith("monai.transforms.croppad")
+            if state not in trained and not is_neutral:
+                raise UserError(
+                    f"Validation and prediction would apply {name_of(step)} as training does not, so the network would "
+                    'get other images than it learned from. Start train#preprocessing with "@preprocessing", or give '
+                    "it the steps of validate#preprocessing."
+                )
+
     def recorded(self, describe: chain.Describe, training: "Preprocessing | None" = None) -> chain.Chain:
         """The chain for the plan. `describe` gives a transform's config; `training` is what training samples get."""
-        if training and (found := _difference([step for step in training.steps if not is_random(step)], self.steps)):
+        if training and (found := self.difference_of(training)):
+            self._refuse_untrained(training)
             logger.warning("Unlike preprocessing, which prediction repeats, train#preprocessing %s.", found)
         specs = self.chain or [
             chain.as_data(describe(step)) or {"_target_": name_of(step), "_opaque_": "it is no `_target_` component"}
@@ -109,25 +159,29 @@ def flattened(transform: Any) -> Iterator[Callable]:
     if isinstance(transform, list | tuple):
         for inner in transform:
             yield from flattened(inner)
+    elif isinstance(transform, Preprocessing):
+        yield from transform.steps
     elif type(transform).__call__ is Compose.__call__:  # not `OneOf` and its kin
         yield from flattened(transform.transforms)
     else:
         yield transform.transform if isinstance(transform, Step) else transform
 
 
-def _adapted(steps: Sequence[Callable]) -> Iterator[Callable]:
-    kind, compact = Step, None
-    for step in steps:
+def _adapted(steps: Sequence[Callable], plan: Plan) -> Iterator[Callable]:
+    kind, compact, is_zoos = Step, None, reader.is_zoos(steps)
+    is_renumbered = bool(plan.labels and plan.labels.values != list(range(len(plan.labels.values))))
+    for step in reader.with_own_reader(steps, plan) if is_zoos else steps:
+        if isinstance(step, LoadCased):  # however the config has built it
+            step.unitless_spacing = plan.usual_raw_spacing
         kind = TrainingStep if is_random(step) else kind
-        yield step if type(step) in OWN and not compact else kind(step, compact)
+        yield step if type(step) in OWN and not compact else kind(step, compact, is_zoos and is_renumbered)
         compact = step if isinstance(step, Compactd) else compact
 
 
 def _stock_chain(steps: Sequence[Callable], plan: Plan) -> chain.Chain | None:
     """The chain that the plan's bundle comes with, if `steps` are that. A renamed copy may be of any bundle."""
-    for bundle in [plan.bundle] if chain.stock(plan.bundle) else ["dynunet_ddp", "swin_unetr_btcv"]:
-        specs = chain.stock(bundle) or []
-        if not _difference(steps, [build_transform(spec, plan) for spec in specs]):
+    for specs in map(chain.stock, [plan.bundle] if plan.bundle in chain.BUNDLES else chain.BUNDLES):
+        if specs and not _difference(steps, [_built(spec, plan) for spec in specs]):
             return specs
     return None
 
@@ -139,7 +193,7 @@ def _states(steps: Sequence[Callable]) -> list[str]:
             step = copy.copy(step)
             step.unitless_spacing = None
         with suppress(fingerprint.NoFingerprint):
-            states[index] = fingerprint.of_transforms(step)
+            states[index] = states[index] if type(step) is LoadImaged else fingerprint.of_transforms(step)
     return states
 
 

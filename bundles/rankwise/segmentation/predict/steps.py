@@ -8,29 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import (
-    Compose,
-    GridDistortiond,
-    GridPatchd,
-    GridSplitd,
-    LazyTrait,
-    MapTransform,
-    Randomizable,
-    Transform,
-    Transposed,
-)
+from monai.transforms import Compose, LazyTrait, MapTransform, Randomizable, Transform
 
 from rankwise.errors import UserError
+from rankwise.segmentation.predict import moves
 from rankwise.segmentation.transforms import grid
 from rankwise.segmentation.transforms.batched import reseeders
-from rankwise.segmentation.transforms.preprocess import Compactd, Item
+from rankwise.segmentation.transforms.preprocess import Compactd, Item, Resampled
 from rankwise.segmentation.transforms.sample import on_grid
 
 SPATIAL_MODULES = ("monai.transforms.spatial", "monai.transforms.croppad")
-UNTRACKED = (GridDistortiond, GridPatchd, GridSplitd, Transposed)  # they move voxels and leave the affine as it was
 CANNOT_UNDO = (
-    "{} in preprocessing moves voxels in a way that cannot be undone on a prediction. Flips, quarter turns, scaling, "
-    "cropping and padding can. To augment with it, put it in extra_transforms."
+    "{} in preprocessing moves voxels in a way that cannot be undone on a prediction. MONAI's own transforms that "
+    "flip, turn by quarters, scale, crop and pad are undone, so use those. To augment, put it in extra_transforms."
 )
 
 
@@ -38,21 +28,25 @@ def name_of(transform: Any) -> str:
     return getattr(transform, "__name__", type(transform).__name__)
 
 
-def _is_spatial(transform: Any) -> bool:
+def is_spatial(transform: Any) -> bool:
     if isinstance(transform, Compose):
-        return any(map(_is_spatial, transform.transforms))
+        return any(map(is_spatial, transform.transforms))
     return any(base.__module__.startswith(SPATIAL_MODULES) for base in type(transform).__mro__)
 
 
 class Step(Transform):
-    """Runs `transform`, and hands on NumPy arrays with their `geometry`. `compact` is a `Compactd` that came before."""
+    """Runs `transform`, and hands on NumPy arrays with their `geometry`.
+
+    Args:
+        compact: a `Compactd` that came before.
+        expects_values: it was written for the label files' values, and would get other numbers.
+    """
 
     is_undone = True
 
-    def __init__(self, transform: Callable, compact: Compactd | None = None) -> None:
+    def __init__(self, transform: Callable, compact: Compactd | None = None, expects_values: bool = False) -> None:
+        self.expects_values = expects_values
         self.transform, self.compact, self.name = transform, compact, name_of(transform)
-        if self.is_undone and isinstance(transform, UNTRACKED):
-            raise UserError(CANNOT_UNDO.format(self.name))
         guides = (getattr(transform, key, None) for key in ("source_key", "mask_key", "key_dst"))
         if self.is_undone and isinstance(transform, MapTransform) and "image" in transform.keys and "label" in guides:
             raise UserError(
@@ -62,11 +56,17 @@ class Step(Transform):
 
     def __call__(self, data: Any) -> Any:
         if not isinstance(data, Mapping) or "geometry" not in data:  # no `LoadCased` came before
-            return self._apply(data)
+            result = self._apply(data)
+            if isinstance(result, Mapping) and hasattr(result.get("image"), "shape") and "geometry" not in result:
+                raise UserError(
+                    f"{self.name} gives an image with no record of its grid, so no mask could be put back on that. "
+                    "Begin preprocessing with rankwise.LoadCased.from_plan or LoadImaged."
+                )
+            return result
         if not self.is_undone:  # augmentation expects full precision
             data = {**data, "image": data["image"].astype(np.float32, copy=False)}
         label = data["label"].copy() if "label" in data else None  # the transform may work in place
-        item = self._move(data) if _is_spatial(self.transform) else self._change(data)
+        item = self._move(data) if is_spatial(self.transform) else self._change(data, label)
         if item["image"].dtype != np.float16:
             item["image"] = item["image"].astype(np.float32, copy=False)
         if label is None or "label" not in item:
@@ -75,7 +75,12 @@ class Step(Transform):
             item["label"] = whole
         if np.array_equal(label, item["label"]):
             return item
-        if self.is_undone and not _is_spatial(self.transform):
+        if self.is_undone and not is_spatial(self.transform) and label.shape[1:] == item["label"].shape[1:]:
+            if self.expects_values:
+                raise UserError(
+                    f"{self.name} in preprocessing changes labels, which have been numbered 0, 1, 2 and so on already. "
+                    "Leave it out: the data's classes and regions are taught as dataset.json or the bundle has them."
+                )
             message = "changes labels for training, but scores use the label files. To score the same, change those."
             warnings.warn(f"{self.name} in preprocessing {message}", stacklevel=2)
         if self.compact:
@@ -96,19 +101,37 @@ class Step(Transform):
             raise UserError(f"{self.name} must return one dictionary with the image. If it has num_samples, set 1.")
         return dict(items[0])
 
-    def _change(self, data: Mapping[str, Any]) -> Item:
+    def _change(self, data: Mapping[str, Any], label: np.ndarray | None) -> Item:
+        """`label` is a copy of the one in `data`."""
         shape, geometry = data["image"].shape[1:], copy.deepcopy(data["geometry"])
+        before = moves.thinned(data["image"]) if self.is_undone else None
         item = _as_numpy(self._one(dict(data)))
         item.setdefault("geometry", geometry)
-        is_recorded = grid.extent(item["geometry"]) != grid.extent(geometry)
-        is_ours = type(self.transform).__module__.startswith("rankwise.")
-        if self.is_undone and item["image"].shape[1:] != shape and not (is_recorded or is_ours):
-            warnings.warn(
-                f"{self.name} changes the image's shape and not its geometry. Masks are misaligned, unless it only "
-                "resizes the whole image. Crop and pad with MONAI's transforms, which are undone.",
-                stacklevel=2,
-            )
+        if before is None or grid.extent(item["geometry"]) != grid.extent(geometry):
+            return item
+        if item["image"].shape[1:] != shape:
+            if isinstance(self.transform, Resampled):  # the result still fills the same box
+                return item
+            raise UserError(CANNOT_UNDO.format(self.name))
+        is_same = label is None or np.array_equal(label, item.get("label", label))
+        if not (is_same and moves.is_monotonic(before, moves.thinned(item["image"]))):
+            self._try_out({**data, **({} if label is None else {"label": label})})
         return item
+
+    def _try_out(self, data: Item) -> None:
+        for shape in (moves.TRIAL_SHAPE, data["image"].shape[1:]):  # the step may fit only its cases' own
+            try:
+                has_moved = moves.moves_voxels(lambda trial: _as_numpy(self._one(trial)), data, shape)
+            except Exception as error:
+                cause = error
+                continue
+            if has_moved:
+                raise UserError(CANNOT_UNDO.format(self.name))
+            return
+        raise UserError(
+            f"{self.name} in preprocessing raised {cause!r} on a blank image with a ball in it, so it is not known "
+            "whether it moves voxels. Make it take any image."
+        ) from cause
 
     def _move(self, data: Mapping[str, Any]) -> Item:
         keys, shape = list(on_grid(data, 3)), data["image"].shape[1:]
@@ -118,17 +141,19 @@ class Step(Transform):
         image = item["image"]
         if not isinstance(image, MetaTensor):
             raise UserError(f"{self.name} can be undone only while MONAI tracks metadata. Call set_track_meta(True).")
+        if not image.numel():
+            raise UserError(f"{self.name} leaves nothing of {data.get('name', 'an image')}. Check its arguments.")
+        if image.ndim != 4:
+            raise UserError(CANNOT_UNDO.format(self.name))
         for key in keys:
             is_along = item[key].shape[1:] == image.shape[1:] and torch.allclose(item[key].affine, image.affine)
             if not is_along or key not in getattr(self.transform, "keys", keys):
                 raise UserError(f"{self.name} must move {' and '.join(keys)} together. Set its keys to {keys}.")
         old, new = data["geometry"], image.shape[1:]
-        geometry = grid.moved(old, shape, new, np.linalg.solve(affine, image.affine.numpy()))
-        if geometry is None and self.is_undone:
+        geometry = grid.moved(old, shape, new, to_old := np.linalg.solve(affine, image.affine.numpy()))
+        if self.is_undone and (geometry is None or moves.contradicts(data["image"], np.asarray(image), to_old)):
             raise UserError(CANNOT_UNDO.format(self.name))
         item = _as_numpy({**item, "geometry": geometry or grid.moved(old, shape, new, np.eye(4))})
-        if not item["image"].size:
-            raise UserError(f"{self.name} leaves nothing of {data.get('name', 'an image')}. Check its arguments.")
         if "label" in keys and data["label"].dtype.kind in "iu":
             if np.abs(item["label"] - item["label"].round()).max() > 1e-3:
                 raise UserError(f"{self.name} interpolates between labels. Set its mode for the label to nearest.")

@@ -19,7 +19,7 @@ from rankwise.core.ranks.workers import in_workers
 from rankwise.errors import UserError
 from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.plan.planner import Planner
-from rankwise.segmentation.predict.preprocessing import Preprocessing
+from rankwise.segmentation.predict.preprocessing import Preprocessing, flattened
 from rankwise.segmentation.sampling.cases import confirm_surveyed, name_of, peak_bytes, with_transform
 from rankwise.segmentation.sampling.partial import annotated_outputs
 from rankwise.segmentation.sampling.rare import RareClasses, centred_on
@@ -40,6 +40,15 @@ def drawn(dataset: SharedCacheDataset, index: int, seed: int) -> Any:
     return dataset.transform.set_random_state(seed)(item, start=dataset.cached_steps)
 
 
+def _one_crop_each(transforms: Any) -> int:
+    """A slot holds one patch. So MONAI's crops make one, and a case gets as many slots as they would have made."""
+    count = 1
+    for cropper in (getattr(step, "cropper", None) for step in flattened(transforms)):
+        if cropper is not None and getattr(cropper, "num_samples", 1) > 1:
+            count, cropper.num_samples = count * cropper.num_samples, 1
+    return count
+
+
 class PatchLoader(Loader):
     """This rank's samples for each step. A sample depends only on (seed, step, slot).
 
@@ -56,7 +65,7 @@ class PatchLoader(Loader):
         self.stages = stages
         self.annotated: np.ndarray | None = None  # (cases, outputs), where labels are partial
         self.rare: RareClasses | None = None
-        self.patches_per_case = patches_per_case
+        self.patches_per_case = patches_per_case * _one_crop_each([self.preprocessing, getattr(stages, "patch", [])])
         self.batch_scale = 1
 
     @property
