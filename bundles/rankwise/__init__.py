@@ -32,7 +32,7 @@ _NAMES = {
     "segmentation.plan.swin": "SwinRules",
     "segmentation.predict.postprocessing": "Postprocessing",
     "segmentation.predict.predictor": "Predictor",
-    "segmentation.predict.preprocessing": "PlannedSteps Preprocessing",
+    "segmentation.predict.preprocessing": "PlannedStep Preprocessing",
     "segmentation.predict.windows": "SlidingWindow",
     "segmentation.report.handlers.cases": "PredictionWriter Scorer",
     "segmentation.report.handlers.report": "Reporter",

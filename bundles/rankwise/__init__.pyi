@@ -45,7 +45,7 @@ from rankwise.segmentation.plan.planner import Rules as Rules
 from rankwise.segmentation.plan.swin import SwinRules as SwinRules
 from rankwise.segmentation.predict.postprocessing import Postprocessing as Postprocessing
 from rankwise.segmentation.predict.predictor import Predictor as Predictor
-from rankwise.segmentation.predict.preprocessing import PlannedSteps as PlannedSteps
+from rankwise.segmentation.predict.preprocessing import PlannedStep as PlannedStep
 from rankwise.segmentation.predict.preprocessing import Preprocessing as Preprocessing
 from rankwise.segmentation.predict.windows import SlidingWindow as SlidingWindow
 from rankwise.segmentation.report.handlers.cases import PredictionWriter as PredictionWriter

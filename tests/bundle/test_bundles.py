@@ -67,7 +67,7 @@ def test_all_bundles_share_their_wiring(bundle):
 def test_inference_preprocesses_as_training_does(bundle):
     training, inference = config(bundle, "train"), config(bundle, "inference")
     assert all(training[key] == inference[key] for key in ("rules", "network_def"))
-    assert inference["preprocessing"]["transforms"] == [{"_target_": "rankwise.PlannedSteps"}]
+    assert {step["_target_"] for step in inference["preprocessing"]["transforms"]} == {"rankwise.PlannedStep"}
     assert all(training["validate"][key] == inference[key] for key in ("inferer", "postprocessing"))
 
 

@@ -8,10 +8,12 @@ import types
 
 import nibabel as nib
 import pytest
+from monai.data import DataLoader, ImageDataset
 
 import adopting
 import harness
 from rankwise.bundle import settings
+from rankwise.core.engine.loader import Items
 from rankwise.core.handlers import code
 from rankwise_tools import catalogue
 from rankwise_tools.running.adopt import adopt
@@ -144,3 +146,14 @@ def test_a_file_of_an_adopted_bundle_that_changes_before_it_is_cached_is_named(t
     overlay = {"+train#handlers": [{"_target_": "parts.Overwrite", **files}]}
     job = adopting.start(bundle, tmp_path / "run", overlay).wait()
     assert "image_5.npy" in job.error and "changed while" in job.error and not harness.losses(job.folder)
+
+
+def test_the_files_of_a_dataset_without_data_count(tmp_path):
+    def digest(labels=(0, 1)):
+        return Items(DataLoader(ImageDataset([str(tmp_path / name) for name in "ab"], labels=labels))).digest()
+
+    put(tmp_path, {"a": "1", "b": "2"})
+    before = digest()
+    assert digest() == before != digest((1, 0))
+    edit(tmp_path / "b", "2", "3")
+    assert digest() != before

@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
-from monai.handlers import MeanAbsoluteError, from_engine
+from monai.handlers import CheckpointSaver, LrScheduleHandler, MeanAbsoluteError, ValidationHandler, from_engine
 
 import harness
 import rankwise
@@ -69,6 +69,26 @@ def train(folder, stop_at=None, **recipe):
     with rankwise.Job(folder).open():
         trainer.run()
     return counter.count
+
+
+def test_monais_scheduler_and_best_score_are_kept_unasked(tmp_path):
+    def run(epochs):
+        network = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(network.parameters(), 0.01)
+        metric = {"error": MeanAbsoluteError(output_transform=from_engine(["pred", "label"]))}
+        saver = CheckpointSaver(tmp_path / "best", {"model": network}, save_key_metric=True, key_metric_filename="m.pt")
+        loader = DataLoader(Dataset(DATA), batch_size=2)
+        evaluator = SupervisedEvaluator("cpu", loader, network, key_val_metric=metric, val_handlers=[saver])
+        handlers = [
+            LrScheduleHandler(torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)),
+            ValidationHandler(1, evaluator),
+        ]
+        handlers.append(rankwise.Checkpointer(tmp_path / "checkpoints"))
+        SupervisedTrainer("cpu", epochs, loader, network, optimizer, torch.nn.MSELoss(), train_handlers=handlers).run()
+        return optimizer.param_groups[0]["lr"], (tmp_path / "best/m.pt").read_bytes()
+
+    _, first = run(1)
+    assert run(2) == (0.005, first)  # the error falls, and MONAI prefers the higher value
 
 
 def test_they_record_stop_and_resume(tmp_path):

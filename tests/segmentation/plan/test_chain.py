@@ -111,12 +111,14 @@ def test_inference_reads_the_plan_and_takes_trainings_overlay(added, factor, war
     assert warning in caplog.text and bool(warning) == bool(caplog.records)
 
 
-def test_inference_takes_an_edit_of_the_first_step(caplog):
+def test_inference_takes_edits_of_single_steps(caplog):
     config = ConfigParser(
         {"active_plan": "$plan", "it": shipped(task="inference")["preprocessing"]}, globals={"plan": PLAN}
     )
     config["it#transforms#0#crop"] = False
-    assert config.get_parsed_content("it").steps[0].crop is False and "gives LoadCased other" in caplog.text
+    config["it#transforms#1#_disabled_"], config["it#transforms#2#spacing"] = True, [2, 2, 2]
+    load, resample, compact = config.get_parsed_content("it").steps
+    assert (load.crop, resample.spacing, compact.values) == (False, [2, 2, 2], 3) and "takes effect" in caplog.text
 
 
 @pytest.mark.parametrize(

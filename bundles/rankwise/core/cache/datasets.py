@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from monai.data import CacheDataset, Dataset, MetaTensor, get_track_meta
 from monai.transforms import Compose, OneOf, Randomizable, RandomizableTrait, RandomOrder, SomeOf, Transform
+from torch.utils._pytree import tree_map
 
 from rankwise.core.cache import codec, fingerprint
 from rankwise.core.cache.entries import Store, prefetch
@@ -28,7 +29,6 @@ from rankwise.files import size_text
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
-
 
 # They tune how `CacheDataset` fills memory and change no item, so a config may keep them.
 CACHE_DATASET_ARGUMENTS = set(inspect.signature(CacheDataset.__init__).parameters)
@@ -204,10 +204,8 @@ class SharedCacheDataset(Dataset):
 
 def writable(value: Any) -> Any:
     """Copy the views of the store, since MONAI's transforms may work in place."""
-    if isinstance(value, dict):
-        return {key: writable(inner) for key, inner in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(writable, value))
     if isinstance(value, MetaTensor):
         value.meta, value.applied_operations = writable(value.meta), writable(value.applied_operations)
+    elif type(value) in (dict, list, tuple):
+        return tree_map(writable, value)
     return value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value

@@ -1,6 +1,7 @@
 """Dealing out the slots of the global batch among ranks. A sample depends only on (seed, step, slot)."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -42,6 +43,14 @@ def _generators(holder: Any, seen: set[int]) -> Iterator[Any]:
             yield from _generators(part, seen)
 
 
+def _cases_of(dataset: Any) -> Sequence[Any]:
+    """Its `data`, or else the rows of all its lists of files, records and numbers that have one for each item."""
+    held = {**getattr(dataset, "__dict__", {}), "data": getattr(dataset, "data", None)}
+    held = {name: x for name, x in held.items() if isinstance(x, list | tuple) and 0 < len(x) == len(dataset)}
+    columns = (x for _, x in sorted(held.items()) if isinstance(x[0], str | os.PathLike | Mapping | int | float))
+    return held.get("data") or list(zip(*columns, strict=True))
+
+
 class Items:
     """What a `DataLoader` would load: its dataset's items, each a pure function of its index and a seed."""
 
@@ -54,9 +63,7 @@ class Items:
             raise UserError("The DataLoader makes no batches, so it has no slots to deal out. Give it a batch_size.")
         self.loader: Any = loader
         self.dataset: Any = loader.dataset
-        data = getattr(self.dataset, "data", None)
-        is_listed = isinstance(data, list | tuple) and len(data) == len(self.dataset)
-        self.data: Any = data if is_listed or hasattr(self.dataset, "mapped") else []
+        self.data: Any = self.dataset.data if hasattr(self.dataset, "mapped") else _cases_of(self.dataset)
         self.keys: dict[int, str | None] = {}
         self.is_prepared = False
 

@@ -1,18 +1,22 @@
-"""Teaching one of MONAI's own trainers to fire `STEP_KNOWN`, and to pause."""
+"""What our trainer has and MONAI's own lack: `STEP_KNOWN`, pauses, and a list of handlers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from ignite.engine import Events
+from monai.handlers import CheckpointSaver, EarlyStopHandler, LrScheduleHandler, MetricLogger, ValidationHandler
 
 from rankwise.core.engine.events import TrainingEvents, last
 from rankwise.core.engine.steps import QueuedStep, settle
+from rankwise.core.engine.stock import with_state
 from rankwise.core.ranks import heartbeat, world
 from rankwise.core.ranks.clock import Mark, clock
 from rankwise.errors import Stopped
 
 CPU = torch.device("cpu")
+WITH_STATE = (CheckpointSaver, EarlyStopHandler, LrScheduleHandler, MetricLogger, ValidationHandler)
 
 
 def report_steps(engine: Any) -> None:
@@ -45,3 +49,19 @@ def pause_between_steps(engine: Any, condition: Callable[[], object], action: Ca
             raise
 
     last(engine, Events.ITERATION_COMPLETED, ask)
+
+
+def holders_of_state(engine: Any) -> dict[str, Any]:
+    """Without them a resumed run would begin its schedule again, and put worse weights in the place of its best."""
+    return with_state(_stock_handlers(engine))
+
+
+def _stock_handlers(engine: Any) -> list[Any]:
+    """MONAI's handlers on the engine and on its validators, which keep no list of them."""
+    calls = (inspect.unwrap(call) for listed in engine._event_handlers.values() for call, _, _ in listed)
+    owners = dict.fromkeys(getattr(call, "__self__", call) for call in calls)
+    found = [owner for owner in owners if isinstance(owner, WITH_STATE)]
+    return [
+        *found,
+        *(inner for one in found if getattr(one, "validator", None) for inner in _stock_handlers(one.validator)),
+    ]

@@ -54,7 +54,7 @@ class Recipe:
 class Checkpointer:
     """Continues the run in `folder`, and saves it every `interval_seconds`, after each epoch and on a stop.
 
-    It keeps the engine with its network and optimiser. Our trainer adds the state of every handler that has one.
+    It keeps the engine with its network, optimiser and MONAI's handlers. Our trainer adds every other handler's state.
     Rank 0 writes its own states, in the background, and all ranks load those.
 
     Args:
@@ -95,6 +95,10 @@ class Checkpointer:
     def _resume(self, engine: Any) -> None:
         state, self.saved_at = engine.state, time.monotonic()
         self.objects |= {name: vars(engine)[name] for name in ("network", "optimizer") if name in vars(engine)}
+        if not hasattr(engine, "loader"):
+            from rankwise.core.engine.stock_steps import holders_of_state  # our trainer saves its handlers itself
+
+            self.objects |= holders_of_state(engine)
         self.settings, self.is_claimed = self.recipe.describe(engine), False
         self.code = code.digests(self.recipe.source)
         payload = world.bytes_from_leader(checkpoints.newest_sound(self.folder) if world.current().is_leader else None)

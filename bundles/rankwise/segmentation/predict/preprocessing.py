@@ -27,26 +27,34 @@ OWN = (LoadCased, CropToNonzerod, Normalized, Resampled, Compactd)
 NEUTRAL = (EnsureChannelFirstd, EnsureTyped, ToTensord, CastToTyped, CropToNonzerod, Compactd)
 
 
-class PlannedSteps(Transform):
-    """Stands for the plan's chain, first in `Preprocessing`. `changes` replace arguments of that chain's first step.
+class PlannedStep(Transform):
+    """Stands in `Preprocessing` for a step of the plan's chain, whatever that is. `changes` replace its arguments.
 
-    Steps that follow it take the place of those that were added to the bundle's own for training.
+    Args:
+        and_later: for the rest of the chain too. Steps that follow take the place of those that training added.
     """
 
-    def __init__(self, **changes: Any) -> None:
-        self.changes = changes
+    def __init__(self, index: int, and_later: bool = False, **changes: Any) -> None:
+        self.index, self.and_later, self.changes = index, and_later, changes
 
     def __call__(self, data: Any) -> Any:
-        raise UserError("rankwise.PlannedSteps must be the first of the transforms of rankwise.Preprocessing.")
+        raise UserError("rankwise.PlannedStep works only among the transforms of rankwise.Preprocessing.")
 
-    def before(self, added: Sequence[Callable], specs: chain.Chain) -> chain.Chain:
-        targets = [str(spec.get("_target_")) for spec in specs]
-        end = len(specs) - len(added)
-        if [target.rpartition(".")[2] for target in targets[end:]] != list(map(name_of, added)):
-            end = max(
-                (at + 1 for at, target in enumerate(targets) if target.startswith("rankwise.")), default=len(specs)
-            )
-        return [specs[0] | self.changes, *specs[1:end]]
+    def built(self, specs: chain.Chain, plan: Plan) -> list[Callable]:
+        own = specs[self.index : None if self.and_later else self.index + 1]
+        if self.changes and not own:
+            raise UserError(f"The plan's chain has no step {self.index}, so {min(self.changes)} would do nothing.")
+        return [build_transform(spec if at else spec | self.changes, plan) for at, spec in enumerate(own)]
+
+
+def _filled_in(steps: Sequence[Callable], specs: chain.Chain, plan: Plan) -> Iterator[Callable]:
+    last = next((at for at, step in enumerate(steps) if isinstance(step, PlannedStep) and step.and_later), len(steps))
+    targets, added = [str(spec.get("_target_")) for spec in specs], list(map(name_of, steps[last + 1 :]))
+    end = len(specs) - len(added)
+    if [target.rpartition(".")[2] for target in targets[end:]] != added:
+        end = max((at + 1 for at, target in enumerate(targets) if target.startswith("rankwise.")), default=len(specs))
+    for step in steps:
+        yield from step.built(specs[:end], plan) if isinstance(step, PlannedStep) else [step]
 
 
 class Preprocessing(Compose):
@@ -60,13 +68,13 @@ class Preprocessing(Compose):
         self.plan, self.steps = plan, list(flattened(transforms))
         self.chain: chain.Chain | None = None  # the fixed steps as data, where that is known without a config
         fixed = list(itertools.takewhile(lambda step: not is_random(step), self.steps))
-        if fixed and isinstance(first := fixed[0], PlannedSteps):
+        if any(isinstance(step, PlannedStep) for step in fixed):
             if not (specs := plan.chain or chain.stock(plan.bundle)):
                 raise UserError(
                     f"The plan has no chain. Give the config the preprocessing of {plan.bundle}'s train.json."
                 )
-            self.steps[:1] = [build_transform(spec, plan) for spec in first.before(fixed[1:], specs)]
-            self.chain = self._compared_with(specs) if first.changes or fixed[1:] else specs
+            self.steps[: len(fixed)] = _filled_in(fixed, specs, plan)
+            self.chain = self._compared_with(specs)
         elif own := _stock_chain(fixed, plan):
             self.chain = plan.chain or own
             if self.chain != own:
@@ -79,7 +87,7 @@ class Preprocessing(Compose):
     @classmethod
     def of(cls, plan: Plan) -> "Preprocessing":
         """The chain that a model was trained with, from its plan alone."""
-        preprocessing = cls(PlannedSteps(), plan)
+        preprocessing = cls(PlannedStep(0, and_later=True), plan)
         preprocessing.refuse_random()
         return preprocessing
 

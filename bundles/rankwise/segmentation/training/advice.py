@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 def can_split(bundle: str) -> bool:
     """Whether it takes `ranks_per_patch`. A copy under a name of the user's may be of any bundle."""
-    return bundle in schema.load("options")["properties"]["ranks_per_patch"]["bundles"] or not chain.stock(bundle)
+    return bundle in schema.load("options")["properties"]["ranks_per_patch"]["bundles"] or bundle not in chain.BUNDLES
 
 
 def ways_to_occupy(ranks: int, batch: int, can_split: bool) -> list[dict[str, int]]:
