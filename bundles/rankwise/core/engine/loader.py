@@ -46,6 +46,8 @@ def _generators(holder: Any, seen: set[int]) -> Iterator[Any]:
 def _cases_of(dataset: Any) -> Sequence[Any]:
     """Its `data`, or else the rows of all its lists of files, records and numbers that have one for each item."""
     held = {**getattr(dataset, "__dict__", {}), "data": getattr(dataset, "data", None)}
+    if hasattr(dataset, "mapped"):
+        return dataset.data
     held = {name: x for name, x in held.items() if isinstance(x, list | tuple) and 0 < len(x) == len(dataset)}
     columns = (x for _, x in sorted(held.items()) if isinstance(x[0], str | os.PathLike | Mapping | int | float))
     return held.get("data") or list(zip(*columns, strict=True))
@@ -63,7 +65,7 @@ class Items:
             raise UserError("The DataLoader makes no batches, so it has no slots to deal out. Give it a batch_size.")
         self.loader: Any = loader
         self.dataset: Any = loader.dataset
-        self.data: Any = self.dataset.data if hasattr(self.dataset, "mapped") else _cases_of(self.dataset)
+        self.data = _cases_of(self.dataset)
         self.keys: dict[int, str | None] = {}
         self.is_prepared = False
 

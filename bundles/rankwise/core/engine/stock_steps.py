@@ -61,7 +61,5 @@ def _stock_handlers(engine: Any) -> list[Any]:
     calls = (inspect.unwrap(call) for listed in engine._event_handlers.values() for call, _, _ in listed)
     owners = dict.fromkeys(getattr(call, "__self__", call) for call in calls)
     found = [owner for owner in owners if isinstance(owner, WITH_STATE)]
-    return [
-        *found,
-        *(inner for one in found if getattr(one, "validator", None) for inner in _stock_handlers(one.validator)),
-    ]
+    validators = [one.validator for one in found if isinstance(one, ValidationHandler) and one.validator]
+    return [*found, *(inner for validator in validators for inner in _stock_handlers(validator))]

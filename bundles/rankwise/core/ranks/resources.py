@@ -3,8 +3,8 @@
 import os
 import socket
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -61,8 +61,7 @@ def available_memory_bytes() -> int:
     return min(limits)
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """This rank's part of its host."""
 
     cores: int

@@ -21,7 +21,7 @@ def with_own_reader(steps: Sequence[Any], plan: Plan) -> list[Callable]:
     for step in steps:
         if type(step) is LoadImaged:
             foreign = [type(one).__name__ for one in step._loader.readers if not one.__module__.startswith("monai.")]
-            if others := [*foreign, *sorted({*step.keys} - {"image", "label"})]:
+            if others := [*foreign, *sorted({*map(str, step.keys)} - {"image", "label"})]:
                 raise UserError(
                     f"LoadImaged in preprocessing cannot use {others[0]}: rankwise reads each case's image and label "
                     "itself. Leave that out, and read anything else in a step after rankwise.LoadCased.from_plan."
