@@ -60,13 +60,22 @@ def plan_without_nrrd_units(content: Config) -> Config:
     return {**content, "unitless_nrrd_spacing": max(*usual, 1e-5) if usual else None}
 
 
+def _released_chain(bundle: str) -> chain.Chain | None:
+    """The chain that a bundle came with in both releases."""
+    names = ("LoadCased", "Normalized", "CropToNonzerod", "Resampled", "Compactd")
+    load, normalize, crop, resample, compact = map(chain.planned, names)
+    if bundle in ("dynunet_ddp", "swin_unetr_brats"):
+        return [{**load, "crop": True}, normalize, resample, compact]
+    return [load, normalize, crop, resample, compact] if bundle in chain.BUNDLES else None
+
+
 def _chain_around(path: Path, bundle: str) -> chain.Chain | None:
     """The plan's run, or the packed bundle around it, shows whether the bundle's chain was edited."""
     models, sources = path.parent, ["run.json", "eval/run.json", "configs/inference.json"]
     if models.name.startswith("fold_"):  # of a packed ensemble
         models, sources = models.parent, ["configs/inference.json"]
     if (models.name, path.name) != ("models", "plan.json"):
-        return chain.stock(bundle)
+        return _released_chain(bundle)
     for file in filter(Path.is_file, map(models.parent.joinpath, sources)):
         config = read_json(file).get("config", {}) if file.name == "run.json" else read_json(file)
         if "preprocessing" in config:
@@ -75,7 +84,7 @@ def _chain_around(path: Path, bundle: str) -> chain.Chain | None:
             # Those runs left out a random step or a function, and all that followed it.
             fixed = itertools.takewhile(_is_fixed, parts if isinstance(parts, list) else chain.flattened(whole))
             return chain.flattened(list(fixed))
-    return chain.stock(bundle)
+    return _released_chain(bundle)
 
 
 def _is_fixed(part: Any) -> bool:
@@ -179,7 +188,10 @@ def with_todays_wiring(config: Config, shipped: Config) -> Config:
     result = dict(shipped)
     for id, value in with_todays_names(config).items():
         top, *inner = re.split("#|::", id)
-        if id == "imports":
+        if id == "preprocessing" and shipped.get("task") == "inference":  # unless edited, it stood for the plan's
+            is_unedited = chain.of_config(with_todays_names(config)) in map(_released_chain, chain.BUNDLES)
+            result[id] = shipped[id] if is_unedited else value
+        elif id == "imports":
             result[id] = list(dict.fromkeys([*shipped.get(id, ()), *value]))
         elif id in ("train", "validate"):
             result[id] = shipped[id] | {name: part for name, part in value.items() if name in RECIPE_PARTS}

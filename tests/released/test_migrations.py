@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 
 import rankwise
+from harness import ROOT
 from rankwise import NnUNetRules, Plan, Predictor, UserError, migrations
+from rankwise.reading import read_json
 from rankwise_tools import catalogue
 from rankwise_tools.sharing.pack import pack
 from released import runs
@@ -98,3 +100,13 @@ def test_an_old_packed_bundle_is_packed_again_with_todays_code(name, tmp_path):
     with zipfile.ZipFile(tmp_path / "again.zip") as archive:
         assert "again/rankwise/migrations.py" in archive.namelist()
     assert Predictor.load(tmp_path / "again.zip").plan == Predictor.load(tmp_path / name).plan
+
+
+def test_an_earlier_inference_config_keeps_only_an_edited_chain():
+    training, shipped = (
+        read_json(ROOT / f"bundles/dynunet_ddp/configs/{name}.json") for name in ("train", "inference")
+    )
+    own = training["preprocessing"]
+    edited = {**own, "transforms": own["transforms"][:-1]}
+    for earlier, expected in ((own, shipped["preprocessing"]), (edited, edited)):
+        assert migrations.with_todays_wiring({"preprocessing": earlier}, shipped)["preprocessing"] == expected

@@ -146,6 +146,8 @@ def _contents(
     if overlay and "inference.json" in configs:
         as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
         if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):
+            if edited[0].get("_target_") == "rankwise.PlannedStep":  # the overlay has put the bundle's own back
+                edited = chain.of_config(configs["train.json"])
             plans = {path: replace(plan, chain=edited) for path, plan in plans.items()}
     written = {**configs, **{path: {"network": plan.network, "chain": plan.chain} for path, plan in plans.items()}}
     code = Code(models[0].python_path)

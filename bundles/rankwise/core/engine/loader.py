@@ -1,6 +1,7 @@
 """Dealing out the slots of the global batch among ranks. A sample depends only on (seed, step, slot)."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -42,6 +43,16 @@ def _generators(holder: Any, seen: set[int]) -> Iterator[Any]:
             yield from _generators(part, seen)
 
 
+def _cases_of(dataset: Any) -> Sequence[Any]:
+    """Its `data`, or else the rows of all its lists of files, records and numbers that have one for each item."""
+    held = {**getattr(dataset, "__dict__", {}), "data": getattr(dataset, "data", None)}
+    if hasattr(dataset, "mapped"):
+        return dataset.data
+    held = {name: x for name, x in held.items() if isinstance(x, list | tuple) and 0 < len(x) == len(dataset)}
+    columns = (x for _, x in sorted(held.items()) if isinstance(x[0], str | os.PathLike | Mapping | int | float))
+    return held.get("data") or list(zip(*columns, strict=True))
+
+
 class Items:
     """What a `DataLoader` would load: its dataset's items, each a pure function of its index and a seed."""
 
@@ -54,8 +65,8 @@ class Items:
             raise UserError("The DataLoader makes no batches, so it has no slots to deal out. Give it a batch_size.")
         self.loader: Any = loader
         self.dataset: Any = loader.dataset
-        data = getattr(self.dataset, "data", None)
-        self.data = data if isinstance(data, list | tuple) and len(data) == len(loader.dataset) else []  # type: ignore[arg-type]
+        self.data = _cases_of(self.dataset)
+        self.keys: dict[int, str | None] = {}
         self.is_prepared = False
 
     @cached_property
@@ -74,27 +85,30 @@ class Items:
     def prepare(self) -> None:
         """Fill the cache, if the dataset has ours. All ranks must call this."""
         if not self.is_prepared:
-            listed = json.dumps([len(self.dataset), self.data], default=lambda _: None, skipkeys=True)
+            listed = json.dumps([len(self.dataset), list(self.data)], default=lambda _: None, skipkeys=True)
             if len({*world.gather(fingerprint.digest(re.sub(r'"[^"]*/', '"', listed)))}) > 1:
                 raise UserError("The ranks have different lists of cases. Sort the list, and seed what shuffles it.")
             if hasattr(self.dataset, "mapped"):
                 self.dataset.prepare()
+                for index in (index for index, key in (self.keys and self._keys()).items() if key != self.keys[index]):
+                    raise fingerprint.changed(fingerprint.of_item(self.data[index], "", None, read=False)[1])
         self.is_prepared = True
 
     def digest(self) -> str:
         """Of the items and the content of their files, wherever those lie. All ranks must ask."""
+        self.keys = self._keys()
+        return fingerprint.digest(sorted(self.keys.items()))[:12]
 
-        data = self.dataset.data if hasattr(self.dataset, "mapped") else self.data
-
+    def _keys(self) -> dict[int, str | None]:
         def of_item(index: int) -> str | None:
             with suppress(fingerprint.NoFingerprint):
-                return fingerprint.of_item(data[index], "", getattr(self.dataset, "store", None))[0]
+                return fingerprint.of_item(self.data[index], "", getattr(self.dataset, "store", None))[0]
             return None
 
-        return fingerprint.digest(sorted(spread("Checking", of_item, range(len(data))).items()))[:12]
+        return spread("Checking", of_item, range(len(self.data)))
 
     def name(self, index: int) -> str:
-        files = [leaf for leaf in tree_leaves(self.data[index : index + 1]) if isinstance(leaf, str)]
+        files = [leaf for leaf in tree_leaves(self.data[index] if len(self.data) else []) if isinstance(leaf, str)]
         return files[0] if files else f"number {index}"
 
     def _batch(self, drawn: Sequence[tuple[int, int]]) -> Any:

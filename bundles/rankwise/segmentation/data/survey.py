@@ -146,13 +146,16 @@ def survey(cases: Sequence[Case], store: Store | None) -> list[Record | str]:
         return peak_bytes(cases[index])
 
     def read(index: int) -> Any:
+        before = None
+        with suppress(OSError):
+            before = store and key(index)
         try:
             with memory_for(cases[index].image[0]):
                 record = vars(measure(cases[index]))
         except UserError as error:
             return str(error)
-        if store:
-            store.write_note(key(index), record)
+        if store and before == (after := key(index)):  # else the record may not be that of the files as they are now
+            store.write_note(after, record)
         return record
 
     found = spread("Looking up", recall, range(len(cases)))

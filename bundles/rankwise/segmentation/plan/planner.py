@@ -90,7 +90,7 @@ class Planner:
         trusted = trusts(self.options, self.options.plan or first)
         plan = Plan.load(Path(self.options.plan), trusted) if self.options.plan else Plan.beside(first, trusted)
         # A name that is not ours is a user's copy, which may be of any bundle.
-        if plan and self.task != "train" and plan.bundle != own and chain.stock(plan.bundle) and chain.stock(own):
+        if plan and self.task != "train" and plan.bundle != own and {plan.bundle, own} <= {*chain.BUNDLES}:
             remedy = f"Use the {self.task}.json of {plan.bundle}." if plan.labels else "Fine-tune it with --pretrained."
             raise UserError(f"{first} is a model of the bundle {plan.bundle}, not of {own}. {remedy}")
         if plan and not plan.labels and self.task != "train":
