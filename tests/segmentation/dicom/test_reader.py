@@ -293,11 +293,12 @@ def test_sequences_of_mr_are_no_phases(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_folder_called_dl_does_no_harm(tmp_path):
+@pytest.mark.parametrize("first", ["monai", "rankwise_tools.convert.conversion"])
+def test_a_folder_called_dl_does_no_harm(first, tmp_path):
     (tmp_path / "dl").mkdir()
     for one in plain(tmp_path / "scan", AFFINE, phantoms.study()):
         one.compress(uid.RLELossless)
         one.save_as(one.filename)
-    script = "import monai; from rankwise.segmentation.data.images import read_volume as read; v = read('scan'); "
+    script = f"import {first}; from rankwise.segmentation.data.images import read_volume as read; v = read('scan'); "
     script += "import rankwise.segmentation.formats.dicom_seg, gdcm, dl; print(v.array.sum())"
     assert int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) == VALUES.sum()

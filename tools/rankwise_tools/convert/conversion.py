@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import rankwise.segmentation.dicom  # noqa: F401  (before anything imports pydicom)
 from rankwise.errors import UserError
 from rankwise.segmentation.data.images import ITK_READERS
 from rankwise_tools import leftovers

@@ -9,7 +9,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.dicom import index as images
 from rankwise.segmentation.dicom.index import Header, Patient
 from rankwise_tools.convert import workers
-from rankwise_tools.convert.model import Findings
+from rankwise_tools.convert.model import Findings, listed
 from rankwise_tools.convert.rtstruct import structure_sets_in
 from rankwise_tools.convert.seg import segmentation_in
 
@@ -31,4 +31,8 @@ def index(files: Sequence[Path], processes: int, findings: Findings) -> list[Pat
         for path, result in zip(files, results, strict=True)
         if result
     ]
+    for header in headers:
+        if lines := [name for one in header.annotations[:1] for name in one.left_out]:
+            findings.warn(header.patient, f"no class is made of points and open lines: {listed(lines)}.")
+            header.annotations = [one for one in header.annotations if one.names]
     return images.patients_in(headers, lambda header, patient: findings.fail(patient or "source", header.fault))

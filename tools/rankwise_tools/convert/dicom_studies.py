@@ -11,9 +11,10 @@ from rankwise_tools.convert.references import DicomAnnotation
 
 
 def _named(annotation: DicomAnnotation, series: Sequence[Series]) -> list[Series]:
-    """By the slices that it is drawn on, else by those that it lists, else by the series' UID."""
+    """By the frames or slices that it is drawn on, else by those that it lists, else by the series' UID."""
     found = (
-        [one for one in series if one.instances & annotation.drawn_on]
+        [one for one in series if any((part.instance, part.frame) in annotation.frames for part in one.slices)]
+        or [one for one in series if one.instances & annotation.drawn_on]
         or [one for one in series if one.instances & annotation.lists]
         or [one for one in series if one.uid in annotation.series]
     )

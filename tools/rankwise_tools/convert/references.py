@@ -16,7 +16,10 @@ from rankwise_tools.convert.model import Annotation, Image, Masks
 
 @dataclass(eq=False)
 class DicomAnnotation(Annotation):
-    """`numbers` are those of `names` in the file. Of the slices that it `lists`, it has `drawn_on` some."""
+    """`numbers` are those of `names` in the file. Of the slices that it `lists`, it has `drawn_on` some.
+
+    `frames` are those that it is drawn on within files, as far as it says.
+    """
 
     numbers: list[int] = field(default_factory=list)
     study: str = ""
@@ -24,6 +27,7 @@ class DicomAnnotation(Annotation):
     series: set[str] = field(default_factory=set)
     lists: set[str] = field(default_factory=set)
     drawn_on: set[str] = field(default_factory=set)
+    frames: set[tuple[str, int]] = field(default_factory=set)
     uneven: Series | None = None
 
     def names_another_series(self, image: Image) -> bool:

@@ -59,10 +59,12 @@ def _by_slice(contours: list[np.ndarray], what: str) -> tuple[dict[int, list[np.
             planes[round(depth)].append((depth, points[:, :2]))
     if not planes:
         raise UserError(f"{what} lie halfway between the series' slices. Export the series that they were drawn on.")
-    found = {}
+    # Finer planes are as close across the slices' borders as within them. Otherwise those of a slice are one plane.
+    across = [min(d for d, _ in planes[z + 1]) - max(d for d, _ in planes[z]) for z in planes if z + 1 in planes]
+    found, same = {}, max(SAME_PLANE, min(across, default=0) / 2)
     for z, own in planes.items():
         nearest = own[int(np.argmin([abs(depth - z) for depth, _ in own]))][0]
-        found[z] = [points for depth, points in own if abs(depth - nearest) < SAME_PLANE]
+        found[z] = [points for depth, points in own if abs(depth - nearest) < same]
     return found, len(contours) - sum(map(len, found.values()))
 
 
@@ -169,5 +171,7 @@ def structure_sets_in(dataset: Dataset, path: Path) -> list[StructureSet]:
         found.codes[len(found.names)] = codes.in_dicom(observed.get(number, {}), codes.RTSTRUCT_TYPE)
         found.names.append(name)
         found.numbers.append(number)
-        found.drawn_on |= instances_in([image for one in contours for image in items(one, "ContourImageSequence")])
-    return list(by_frame.values())
+        images = [image for one in contours for image in items(one, "ContourImageSequence")]
+        found.drawn_on |= instances_in(images)
+        found.frames |= files.frames_in(images)
+    return list(by_frame.values()) or ([StructureSet(path, [], left_out=left_out)] if left_out else [])

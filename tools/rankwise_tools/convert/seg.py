@@ -11,6 +11,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.images import Volume, label_values
 from rankwise.segmentation.dicom import files
 from rankwise.segmentation.dicom.files import Frame, frames_of, instances_in, items, text
+from rankwise.segmentation.dicom.spacing import OFF_PLACE
 from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed, unless_lost
@@ -19,9 +20,19 @@ from rankwise_tools.convert.references import DicomAnnotation
 BACKGROUND_CODE = "125040"
 
 
-def _sources(frames: Sequence[Frame]) -> set[str]:
-    sources = [one for frame in frames for one in items(frame.own, "DerivationImageSequence", "SourceImageSequence")]
-    return instances_in(sources)
+def _sources(frames: Sequence[Frame]) -> list[Dataset]:
+    return [one for frame in frames for one in items(frame.own, "DerivationImageSequence", "SourceImageSequence")]
+
+
+def _stated(frame: Frame, name: str) -> list[float]:
+    return [abs(value) for value in frame.numbers("PixelMeasuresSequence", name) if value]
+
+
+def _has_voxels_of(frames: Sequence[Frame], grid: Volume) -> bool:
+    """Whether it was drawn on such slices as the image's, by its references or its own spacing."""
+    steps = _stated(frames[0], "SpacingBetweenSlices") or _stated(frames[0], "SliceThickness")
+    is_sliced = instances_in(_sources(frames)) or (steps and np.isclose(steps[0], grid.spacing[2], rtol=0.1))
+    return bool(is_sliced) and np.allclose(frames[0].plane[:5:-1], grid.spacing[:2], rtol=1e-3)
 
 
 def _flat(frame: Frame, thickness: float) -> np.ndarray:
@@ -34,7 +45,8 @@ def _slices_under(frames: Sequence[Frame], grid: Volume) -> np.ndarray | None:
     depths = np.array([np.linalg.solve(grid.affine, _flat(frame, 1.0))[2] for frame in frames])
     tilt = np.abs(depths[:, :2]) @ [frames[0].dataset.Columns, frames[0].dataset.Rows]
     nearest = depths[:, 3].round()
-    return nearest if (np.abs(depths[:, 3] - nearest) + tilt).max() < 0.1 else None
+    most = OFF_PLACE if _has_voxels_of(frames, grid) else 0.1  # positions may be rounded
+    return nearest if (np.abs(depths[:, 3] - nearest) + tilt).max() < most else None
 
 
 def _thickness(frames: Sequence[Frame], grid: Volume, on_slices: bool) -> float:
@@ -44,12 +56,9 @@ def _thickness(frames: Sequence[Frame], grid: Volume, on_slices: bool) -> float:
     gaps = np.diff(depths)
     gaps = gaps[gaps > 0.01]
     of_image = [abs(float(normal @ (grids.FROM_LPS @ grid.affine)[:3, 2]))] if on_slices else []
-    if on_slices and _sources(frames) and np.allclose(frames[0].plane[:5:-1], grid.spacing[:2], rtol=1e-3):
+    if on_slices and _has_voxels_of(frames, grid):
         return of_image[0]
-    between, thick = (
-        [abs(value) for value in frames[0].numbers("PixelMeasuresSequence", name) if value]
-        for name in ("SpacingBetweenSlices", "SliceThickness")
-    )
+    between, thick = _stated(frames[0], "SpacingBetweenSlices"), _stated(frames[0], "SliceThickness")
     smallest = [float(gaps.min())] if gaps.size else []
     contiguous = smallest if smallest and thick and np.isclose(smallest[0], thick[0], rtol=0.02) else []
     for candidate in (*between, *contiguous, *of_image, *thick, *smallest):
@@ -127,6 +136,7 @@ def segmentation_in(dataset: Dataset, path: Path) -> Segmentation:
     series = items(dataset, "ReferencedSeriesSequence")
     series += items(dataset, "StudiesContainingOtherReferencedInstancesSequence", "ReferencedSeriesSequence")
     names = [text(segment, "SegmentLabel") or f"segment_{segment.SegmentNumber}" for segment in segments]
+    sources = _sources(frames_of(dataset))
     return Segmentation(
         *(path, names, text(dataset, "SeriesDescription")),
         codes={index: codes.in_dicom(segment, codes.SEG_TYPE) for index, segment in enumerate(segments)},
@@ -135,5 +145,6 @@ def segmentation_in(dataset: Dataset, path: Path) -> Segmentation:
         frame=text(dataset, "FrameOfReferenceUID"),
         series={text(one, "SeriesInstanceUID") for one in series} - {""},
         lists=instances_in([image for one in series for image in items(one, "ReferencedInstanceSequence")]),
-        drawn_on=_sources(frames_of(dataset)),
+        drawn_on=instances_in(sources),
+        frames=files.frames_in(sources),
     )

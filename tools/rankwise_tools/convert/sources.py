@@ -55,9 +55,6 @@ def find(source: Path, processes: int) -> Findings:
             findings.layout += pairing.described(source, findings.examinations)
     complete_label_maps(findings.examinations)
     coding.tell_apart(findings)
-    for one in findings.examinations:
-        if lines := [name for annotation in one.annotations for name in annotation.left_out]:
-            findings.warn(one.title, f"no class is made of points and open lines: {listed(lines)}.")
     return findings
 
 

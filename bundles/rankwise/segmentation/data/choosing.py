@@ -27,7 +27,7 @@ def described(term: str, images: Sequence[Scan]) -> list[Scan]:
 
 def kind_of(image: Image) -> str:
     """What the phases and time points of a scan share: its description, but for numbers that name no contrast."""
-    text = re.sub(r" \[(time|phase|acquisition|delay|at) [^]]*\]", "", image.description.casefold())
+    text = re.sub(r" \[(time|phase|acquisition|delay|at|sweep) [^]]*\]", "", image.description.casefold())
     return " ".join(re.sub(r"((?<![a-z])(?:t[12]|(?:b|te|echo|plane|stack)\W?[\d.]+))|[\d.]+", r"\1", text).split())
 
 

@@ -50,9 +50,13 @@ def _patients(files: Sequence[Path], problems: list[Problem]) -> list[Any]:
     for path in files:
         headers.append(index.read_header(path))
         heartbeat.beat()
-    return index.patients_in(
+    patients = index.patients_in(
         list(filter(None, headers)), lambda header, _: problems.append(Problem(header.path.parent.name, header.fault))
     )
+    for patient in patients:
+        for path in patient.flat.values():
+            problems.append(Problem(path.parent.name, f"the study of {path} has {index.NO_VOLUME}", not patient.series))
+    return patients
 
 
 def _folder_of(series: Sequence[Any]) -> Path:

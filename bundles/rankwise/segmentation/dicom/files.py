@@ -91,6 +91,12 @@ def instances_in(references: list[Dataset]) -> set[str]:
     return {text(item, "ReferencedSOPInstanceUID") for item in references} - {""}
 
 
+def frames_in(references: list[Dataset]) -> set[tuple[str, int]]:
+    """Instances, each with a frame that counts from 0."""
+    pairs = ((item, n) for item in references for n in text(item, "ReferencedFrameNumber").split("\\") if n.isdigit())
+    return {(text(item, "ReferencedSOPInstanceUID"), int(number) - 1) for item, number in pairs}
+
+
 class Frame:
     """One frame's attributes: its own, else those that all frames share, else the file's."""
 

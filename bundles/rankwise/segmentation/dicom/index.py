@@ -21,6 +21,7 @@ from rankwise.segmentation.dicom.stacks import stacks
 Readers = Mapping[str, Callable[[Dataset, Path], Sequence[Any]]]
 SEGMENTATIONS = (uid.SegmentationStorage, "1.2.840.10008.5.1.4.1.1.66.7")
 BARE_START = re.compile(rb"[\x02\x08]\0.\0|\0\x08\0", re.S)  # the first tag of a file without the preamble
+NO_VOLUME = "no DICOM volume: no grey slices that say where they lie. Export the whole scan."
 PATIENT_ID, SERIES_UID = 0x00100020, 0x0020000E
 
 
@@ -41,6 +42,8 @@ class Patient:
     name: str
     series: list[Series] = field(default_factory=list)
     annotations: list[Any] = field(default_factory=list)
+    # By study, a file of each that has images but no volume.
+    flat: dict[str, Path] = field(default_factory=dict)
 
 
 def _patient(dataset: Dataset) -> str:
@@ -103,8 +106,10 @@ def patients_in(headers: Sequence[Header], fail: Callable[[Header, str], object]
         if own := header.series:
             if (whole := series.setdefault(key := (header.patient, own.uid), own)) is not own:
                 whole.slices += own.slices
+                whole.fault = whole.fault or own.fault
             instances[key] |= own.all_instances
             in_folder[header.path.parent].add(key)
+            patient.flat.setdefault(own.study, header.path)
     for header in (header for header in headers if header.fault):
         keys = {(header.patient, header.series.uid)} if header.series else in_folder[header.path.parent]
         if header.may_be_slice and len(keys) == 1 and (key := next(iter(keys))) in series:
@@ -114,7 +119,9 @@ def patients_in(headers: Sequence[Header], fail: Callable[[Header, str], object]
             fail(header, header.patient or (next(iter(near)) if len(near) == 1 else ""))
     for key, whole in series.items():
         whole.all_instances = frozenset(instances[key])
-        patients[key[0]].series += stacks(whole, lone=len(headers) == 1)
+        for stack in stacks(whole, lone=len(headers) == 1):
+            patients[key[0]].series.append(stack)
+            patients[key[0]].flat.pop(stack.study, None)
     return [patients[name] for name in sorted(patients)]
 
 
@@ -129,7 +136,7 @@ def series_at(path: Path) -> Series:
         if found := [series for patient in patients_in(headers, fail) for series in patient.series]:
             break
     if not found:
-        raise UserError(f"{path} holds no DICOM volume: no grey slices that say where they lie. Export the whole scan.")
+        raise UserError(f"{path} holds {NO_VOLUME}")
     if found[1:]:
         raise UserError(f"{path} holds {len(found)} DICOM series: {', '.join(map(str, found))}. Keep one in a folder.")
     return found[0]

@@ -129,10 +129,15 @@ def series_in(dataset: Dataset, path: Path) -> Series:
     frames, kinds = frames_of(dataset), set(text(dataset, "ImageType").upper().split("\\"))
     is_plain = dataset.get("SamplesPerPixel", 1) == 1 and int(dataset.get("NumberOfFrames") or 1) == len(frames)
     for index, frame in enumerate(frames) if is_plain and not kinds & {"LOCALIZER", "MOSAIC"} else ():
-        if len(position := frame.position) == 3 and len(plane := frame.plane) == 8 and any(plane[:3]):
+        position, plane, size = frame.position, frame.plane, (dataset.Columns, dataset.Rows)
+        if len(plane) != 8 or not any(plane[:3]) or not (position or "ORIGINAL" in kinds):
+            continue
+        is_square = abs(np.dot(plane[:3], plane[3:6])) < 0.5 and any(plane[3:6])
+        if len(position) == 3 and np.isfinite(position + plane).all() and is_square and all(size + plane[6:]):
             hints = int(_hint(frame, "", "InstanceNumber")), _hint(frame, "PixelMeasuresSequence", "SliceThickness")
-            size = dataset.Columns, dataset.Rows
             series.slices.append(Slice(path, index, instance, position, plane, size, _dimensions(frame), *hints))
+        else:
+            series.fault = f"{path} has no sound position, direction or size. Export the series again."
     return series
 
 

@@ -89,7 +89,7 @@ class Series:
 
     def new_object(self, series_number: int) -> dict[str, Any]:
         """The arguments that highdicom takes for any object."""
-        is_ascii = all(segment.name.isascii() for segment in self.found.segments)
+        is_ascii = all(f"{segment.name}{segment.codes}".isascii() for segment in self.found.segments)
         return {
             "series_instance_uid": pydicom.uid.generate_uid(None),
             "sop_instance_uid": pydicom.uid.generate_uid(None),
