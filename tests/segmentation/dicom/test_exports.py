@@ -1,5 +1,6 @@
 """Where irregular series, phases and damaged studies meet structures, in reading and in writing back."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,31 @@ def test_a_seg_on_rounded_positions(has_sources, tmp_path):
     seg.save_as(path)
     data = convert(tmp_path / "in").succeed()
     assert np.array_equal(data.label().get_fdata(), MASK) and "another grid" not in data.text
+
+
+def test_a_seg_on_a_coarse_grid_of_its_own_leaves_no_stripes_on_uneven_slices(tmp_path):
+    slices, _ = made.uneven(tmp_path / "in/ct", made.UNEVEN)
+    shared = {name: slices[0].get(name) for name in phantoms.study()}
+    made.plain(coarse := tmp_path / "coarse", AFFINE * [1, 1, 2, 1], shared, VALUES[:, :, :8], "CT")
+    seg = pydicom.dcmread(io.BytesIO(made.written_back(dicom_seg, coarse, MASK[:, :, :8])))
+    for frame in seg.PerFrameFunctionalGroupsSequence:
+        del frame.DerivationImageSequence
+    seg.save_as(tmp_path / "in/seg.dcm")
+    assert np.flatnonzero(convert(tmp_path / "in").succeed().label().get_fdata()[3, 3]).tolist() == [*range(1, 15)]
+
+
+def test_a_series_that_training_passed_over_stands_in_for_no_channel(tmp_path):
+    for name in "abc":
+        shared = phantoms.study(name)
+        made.plain(tmp_path / "in" / name / "ct", AFFINE, shared, modality="CT")
+        for kind in ("NAC", "AC")[: 1 if name == "c" else 2]:
+            slices = made.plain(tmp_path / "in" / name / kind, AFFINE, shared, modality="PT", SeriesDescription=kind)
+        if name != "c":
+            made.draw(tmp_path / f"in/{name}.dcm", slices, AFFINE, [1, 2])
+    description = convert(tmp_path / "in", series="CT,PT").succeed().description
+    listing = studies.find(tmp_path / "in", Recipe.from_json(description["dicom"], "it"))
+    assert [case.name for case in listing.cases] == ["a", "b"] and "unlabelled" not in description
+    assert [one.case for one in listing.problems if one.is_error and "PT 'ac', but" in one.message] == ["c"]
 
 
 def test_an_island_and_a_hole_that_are_each_off_centre_in_their_own_way(tmp_path):

@@ -77,7 +77,11 @@ def _is_on_slices(annotation: Annotation, series: Series) -> bool:
         return own is not None and sorted(own.shape) == sorted((*series.shape[:2], len(series.slices)))
     with files.opened(annotation.path, pixels=False) as dataset:
         places = [_places(frame.position, series) for frame in files.frames_of(dataset) if frame.position]
-    return all(np.abs(series.depths - place).min() < 0.1 for place in places)
+    apart = np.abs(np.subtract.outer(places, series.depths))
+    under = np.unique(apart.argmin(axis=1))
+    gaps = np.diff(series.depths[under])
+    is_coarser = (np.diff(under)[gaps < gaps.min(initial=np.inf) + 0.1] > 1).any()  # its closest frames skip a slice
+    return bool((apart.min(axis=1) < 0.1).all() and (annotation.drawn_on or not is_coarser))
 
 
 def masks_of(annotation: Annotation, image: Image, grid: Volume, notes: list[str]) -> Masks:

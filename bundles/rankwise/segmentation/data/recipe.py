@@ -31,21 +31,24 @@ def outside_of(channel: str) -> float:
 class Rule:
     """`series` is part of a description. `usual` are the kinds of description that several training patients had.
 
-    `outside` is the channel's value where it does not cover the grid.
+    `outside` is the channel's value where it does not cover the grid. `never` are the kinds that were there to be
+    chosen in several training patients, and were chosen in none, such as a PET without attenuation correction.
     """
 
     modality: str = ""
     series: str = ""
     usual: list[str] = field(default_factory=list)
     outside: float = 0.0
+    never: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        words = [self.series] if self.series else self.usual if self.modality == "MR" else []
+        words = [self.series] if self.series else self.usual if self.modality == "MR" or self.never else []
         return f"{self.modality} {' or '.join(map(repr, words))}".strip() or "series"
 
     def among(self, images: Sequence[Scan]) -> list[Scan]:
         """An MR's modality says too little: the usual description is a must there, and else only a preference."""
         found = [one for one in images if self.modality in ("", one.modality)]
+        found = [one for one in found if choosing.kind_of(one) not in self.never]
         found = choosing.described(self.series, found) if self.series else found
         usual = [one for one in found if choosing.kind_of(one) in self.usual]
         return usual if usual or (self.usual and self.modality == "MR" and not self.series) else found

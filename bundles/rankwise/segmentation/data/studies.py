@@ -118,7 +118,7 @@ def find(root: Path, recipe: Recipe) -> Listing | None:
     if not (series := [one for patient in patients for one in patient.series]):
         return None
     if len(series) == len(recipe.channels) == 1:  # it was picked by hand, whatever it is called
-        recipe = replace(recipe, channels=[replace(recipe.channels[0], series="", usual=[])])
+        recipe = replace(recipe, channels=[replace(recipe.channels[0], series="", usual=[], never=[])])
     listing.cases = _cases(patients, recipe, listing.problems, "" if root.is_dir() else composed(root.name))
     loose = [path for path in image_files(root) if path in volumes] if root.is_dir() and not recipe.channels[1:] else []
     listing.cases += [Case(composed(stem(path)), [str(path)]) for path in loose]

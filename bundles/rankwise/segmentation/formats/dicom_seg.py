@@ -29,7 +29,7 @@ def _state_one_grid(series: Series) -> None:
         del measures.SpacingBetweenSlices
     if plane.frame:
         shared = item(PlaneOrientationSequence=[orientation], PixelMeasuresSequence=[measures])
-        plane.image.SharedFunctionalGroupsSequence = [shared]
+        plane.dataset.SharedFunctionalGroupsSequence = [shared]
     else:
         for image in series.images:
             image.update(orientation)

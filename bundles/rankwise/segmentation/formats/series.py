@@ -37,14 +37,14 @@ class Plane(files.Frame):
     def __init__(self, image: Dataset, index: int) -> None:
         frames = image.get("PerFrameFunctionalGroupsSequence")
         super().__init__(image, frames[index] if frames else Dataset())
-        self.image, self.frame = image, index + 1 if frames else None
+        self.frame = index + 1 if frames else None
 
     def placement(self) -> np.ndarray:
         """From (column, row, 1) to LPS millimetres."""
         return files.placement(self.plane, self.position, np.zeros(3))[:3, [0, 1, 3]]
 
     def reference(self) -> Dataset:
-        uids = {"ReferencedSOPClassUID": self.image.SOPClassUID, "ReferencedSOPInstanceUID": self.image.SOPInstanceUID}
+        uids = {f"Referenced{name}": self.dataset.get(name) for name in ("SOPClassUID", "SOPInstanceUID")}
         return item(**uids, **({"ReferencedFrameNumber": self.frame} if self.frame else {}))
 
 
