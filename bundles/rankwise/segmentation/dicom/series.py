@@ -129,7 +129,7 @@ def series_in(dataset: Dataset, path: Path) -> Series:
     frames, kinds = frames_of(dataset), set(text(dataset, "ImageType").upper().split("\\"))
     is_plain = dataset.get("SamplesPerPixel", 1) == 1 and int(dataset.get("NumberOfFrames") or 1) == len(frames)
     for index, frame in enumerate(frames) if is_plain and not kinds & {"LOCALIZER", "MOSAIC"} else ():
-        position, plane, size = frame.position, frame.plane, (dataset.Columns, dataset.Rows)
+        position, plane, size = frame.position, frame.plane, (dataset.get("Columns", 0), dataset.get("Rows", 0))
         if len(plane) != 8 or not any(plane[:3]) or not (position or "ORIGINAL" in kinds):
             continue
         is_square = abs(np.dot(plane[:3], plane[3:6])) < 0.5 and any(plane[3:6])
