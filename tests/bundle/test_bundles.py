@@ -90,7 +90,7 @@ def thick_ct(tmp_path_factory):
 
 def test_predictions_lie_on_their_inputs_grid_and_have_the_dice_of_cases_csv(thick_ct, tmp_path):
     model = shutil.copytree(thick_ct / "run/models", tmp_path / "models") / "model.pt"
-    start("evaluate", thick_ct, tmp_path / "scores", checkpoint=model, fold="all", tta="true").succeed()
+    start("evaluate", thick_ct, tmp_path / "scores", checkpoint=model, score_seen=True, tta="true").succeed()
     start("inference", thick_ct / "imagesTr", tmp_path / "masks", checkpoint=model, tta="true", ranks=2).succeed()
     rows = table(tmp_path / "scores")
     assert len(rows) == 6 * 2

@@ -259,7 +259,8 @@ def test_released_ids_override_training_as_flags(root, tmp_path, name):
 
 
 def test_released_ids_override_evaluation(root, model, tmp_path):
-    runs.start("finished", root, tmp_path, "evaluate", checkpoint=model, overlay=runs.EVALUATION_OVERRIDES).succeed()
+    overlay = {**runs.EVALUATION_OVERRIDES, "score_seen": True}  # they choose a fold that it was trained on
+    runs.start("finished", root, tmp_path, "evaluate", checkpoint=model, overlay=overlay).succeed()
     assert runs.table(tmp_path) == pytest.approx(RECORDED["tables"]["overridden"], **runs.TABLE_TOLERANCE)
 
 

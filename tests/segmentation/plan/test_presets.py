@@ -117,7 +117,7 @@ def test_an_unknown_preset_or_another_bundles_is_refused_with_the_list():
 
 def test_bare_weights_of_v2_get_its_network():
     weights = Weights(SwinUNETR(1, 14, 12, use_v2=True).state_dict(), "state dict", False)
-    build_network(swin_rules().without_data(weights)).load_state_dict(weights.tensors)
+    build_network(swin_rules(legacy_merging=False).without_data(weights)).load_state_dict(weights.tensors)
     assert "use_v2" not in swin_rules().without_data().network
 
 

@@ -71,7 +71,7 @@ def test_metrics_and_stock_handlers_cover_all_ranks_and_the_key_metric_picks_the
     best = min(records, key=lambda record: record["val_iou"])
     assert best != max(records, key=lambda record: record["mean_dice"])
     assert np.mean(list(iou_by_case(run, dataset).values())) == pytest.approx(best["val_iou"], abs=1e-3)
-    assert model_card.measured(find_models(str(run)))["epoch"] == best["epoch"]
+    assert model_card.measured(find_models(str(run), last=True))["epoch"] == last["epoch"]
     assert f"{best['val_iou']:.4f} in epoch {best['epoch']}" in (run / "report.html").read_text()
     assert f"val_iou {last['val_iou']:.4f} (key metric)" in job.output
 

@@ -136,11 +136,11 @@ def test_a_false_positive_counts_against_a_method_that_rightly_finds_nothing(tmp
 
 @pytest.mark.parametrize("source", ["nothing", "names", "BraTS", "recorded", "old run", "column", "datalist"])
 def test_where_patients_come_from(tmp_path, capsys, source):
-    names = {"names": "patient{:03d}_frame{}", "BraTS": "BraTS-GLI-{:05d}-00{}"}.get(source, "p{}_{}")
+    names = {"names": "patient{:03d}_frame{}", "BraTS": "BraTS-GLI-{:05d}-00{}"}.get(source, "p{}0{}")
     runs = [save(tmp_path / name / "cases.csv", {"organ": dice}, names) for name, dice in (("a", BASE), ("b", BETTER))]
     cases, flags = {names.format(at // 2, at % 2): at // 2 for at in range(12)}, {}
     if source == "recorded":
-        write_json(tmp_path / "b/patients.json", [[f"p{at}_0", f"p{at}_1"] for at in range(6)])
+        write_json(tmp_path / "b/patients.json", [[f"p{at}00", f"p{at}01"] for at in range(6)])
     elif source == "old run":
         (tmp_path / "a/fold_0").mkdir()
         write_json(tmp_path / "a/fold_0/run.json", {"options": {"group_pattern": r"p\d"}})

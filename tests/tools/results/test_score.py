@@ -174,7 +174,7 @@ def test_bad_input_is_named_and_no_table_is_written(tmp_path, name, mask, flags,
 
 
 def test_it_gives_the_table_of_an_evaluation(dataset, reference_run, tmp_path):
-    model, flags = reference_run / "models/model.pt", {"lesions": "met", "group_pattern": "case"}
+    model, flags = reference_run / "models/model.pt", {"lesions": "met", "group_pattern": "case", "score_seen": True}
     harness.start("evaluate", dataset, tmp_path, checkpoint=model, save_predictions=True, **flags).succeed()
     shown = harness.command("score", tmp_path, dataset / "labelsTr", "--lesions", "met").output
     assert (tmp_path / "cases.csv").read_text() in shown and "lesion_hd95" in shown
