@@ -29,10 +29,7 @@ def _receipt_path(path: Path) -> Path:
 
 def receipt(path: Path) -> list[str]:
     """The digests that the file may have. Empty if no command has written it."""
-    try:
-        return _receipt_path(path).read_text("latin1").split()
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return own.read_text("latin1").split() if (own := _receipt_path(path)).exists() else []
 
 
 def sign(path: Path, *words: str) -> None:

@@ -101,7 +101,7 @@ def compare(
         logits = dict(zip(slots, gradient.logits, strict=True))
         return value, {name: part.grad for name, part in own.named_parameters()}, logits
 
-    team = Team(me.rank % shares, shares, world.own_team(me.size, shares), CPU)
+    team = Team(me.rank % shares, shares, world.first_ranks(me.size, shares), CPU)
     slots = range(me.rank // shares, 3, me.size // shares)
     value, gradients, logits = step(precision or "fp32", slots, world.first_ranks(me.size), team=team)
     plain_value, plain_gradients, plain_logits = step("fp32", range(3), None)

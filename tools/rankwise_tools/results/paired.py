@@ -7,10 +7,11 @@ import numpy as np
 from scipy import stats
 
 from rankwise.errors import UserError
+from rankwise.segmentation.data.listing import plain_name
 from rankwise.segmentation.report import intervals
 from rankwise.segmentation.report.intervals import Estimate
 from rankwise.segmentation.report.table import MAY_BE_UNDEFINED, Row, lacks
-from rankwise.wording import counted, plain_name
+from rankwise.wording import counted
 
 Methods = Mapping[str, Sequence[Row]]
 SIGN_FLIPS = 2**16

@@ -254,17 +254,8 @@ def connect(backend: str = "gloo", device: torch.device | None = None) -> World:
     return world
 
 
-def first_ranks(count: int) -> Any:
-    """A process group of ranks 0 to `count` - 1 that has already carried data. All ranks must ask."""
-    return _own_group(count, 0)
-
-
-def own_team(count: int, size: int) -> Any:
-    """Likewise, this rank's among the groups of `size` neighbours into which the first `count` ranks fall."""
-    return _own_group(count, size)
-
-
-def _own_group(count: int, team_size: int) -> Any:
+def first_ranks(count: int, team_size: int = 0) -> Any:
+    """A process group of ranks 0 to `count` - 1, or this rank's team of them, that has carried data. All must ask."""
     world, size = connect(), team_size or count
     if not (connection := _connected()):
         return dist.group.WORLD

@@ -49,11 +49,11 @@ class SplitGradient(PatchGradient):
         super().start()
         shape = (self.plan.in_channels, *self.plan.patch_size)
         check(self.network, shape, self.objective, self.trainer.inferer, self.options)
-        world.own_team(self.loader.training_ranks, self.team.size)  # so that a fault shows before the caching
+        world.first_ranks(self.loader.training_ranks, self.team.size)  # so that a fault shows before the caching
 
     def choose_precision(self, precision: str) -> str:
         precision = super().choose_precision(precision)  # with no group: a trial that fails on one rank must hang none
-        self.team.group = world.own_team(self.loader.training_ranks, self.team.size)
+        self.team.group = world.first_ranks(self.loader.training_ranks, self.team.size)
         return precision
 
     def __call__(self, batch: Sequence[Sample], seed: int, filled: int) -> Tensor:

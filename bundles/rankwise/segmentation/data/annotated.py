@@ -12,9 +12,8 @@ from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.reading import read_json, read_text
 from rankwise.segmentation.data.labels import Labels
-from rankwise.segmentation.data.listing import Case, Listing, Problem, composed, image_files, locate
+from rankwise.segmentation.data.listing import Case, Listing, Problem, composed, image_files, locate, plain_name
 from rankwise.segmentation.data.lists import SECTIONS
-from rankwise.wording import plain_name
 
 NO_CLASSES = ("background", "ignore")
 

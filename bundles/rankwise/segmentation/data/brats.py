@@ -7,8 +7,16 @@ from pathlib import Path
 
 from rankwise.errors import UserError
 from rankwise.filenames import stem
-from rankwise.segmentation.data.listing import Case, Listing, Problem, composed, image_files, two_files, visible
-from rankwise.wording import plain_name
+from rankwise.segmentation.data.listing import (
+    Case,
+    Listing,
+    Problem,
+    composed,
+    image_files,
+    plain_name,
+    two_files,
+    visible,
+)
 
 LAYOUT = "BraTS case folders"
 MODALITIES = ["FLAIR", "T1ce", "T1", "T2"]  # the order of the published Swin UNETR weights

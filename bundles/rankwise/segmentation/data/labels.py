@@ -11,7 +11,7 @@ import torch
 from rankwise.errors import UserError
 from rankwise.limits import MOST_CLASSES
 from rankwise.segmentation.data import brats
-from rankwise.wording import plain_name
+from rankwise.segmentation.data.listing import plain_name
 
 IGNORED = 255
 BACKGROUND = "background"

@@ -136,6 +136,11 @@ def numbers_in(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", plain)))
 
 
+def plain_name(name: str) -> str:
+    """The name of a class or a channel, less what people vary without meaning anything by it."""
+    return re.sub(r"[\s_]+|-(?=\w)", "", unicodedata.normalize("NFKC", name).casefold())
+
+
 def locate(text: str, bases: Sequence[Path]) -> str:
     """The file that a list means by `text`, or where it should have been."""
     if os.path.exists(plain := os.path.join(bases[0], text)):

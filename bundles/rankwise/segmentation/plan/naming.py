@@ -8,9 +8,10 @@ from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.segmentation.data import brats
 from rankwise.segmentation.data.labels import BACKGROUND, Labels
+from rankwise.segmentation.data.listing import plain_name
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.wording import counted, plain_name
+from rankwise.wording import counted
 
 BTCV_CLASSES = "background spleen rkid lkid gall eso liver sto aorta IVC veins pancreas rad lad".split()  # noqa: SIM905
 # The Swin UNETR scripts' models, by their numbers of inputs and outputs.
