@@ -93,13 +93,14 @@ def test_a_class_of_the_same_name_from_other_code_is_another():
     assert found("own.DiceLoss", "DiceLoss") == ['loss#_target_ was "own.DiceLoss" and is now "DiceLoss"']
 
 
-@pytest.mark.parametrize(("old", "counts"), [("1", True), ("2", True), ("3", False), ("4", False)])
+@pytest.mark.parametrize(("old", "counts"), [*((old, True) for old in "12567"), ("3", False), ("4", False)])
 def test_of_a_script_only_the_definitions_count(old, counts, tmp_path, monkeypatch):
     def main():
         return code.digests("__main__")
 
     script = tmp_path / "train.py"
-    script.write_text("A = 1\ndef loss(x): return A * 2\nEPOCHS = 3\ndef main(): train(EPOCHS, 4)")
+    constants = "A = 1\nB: float = 5\nC, D = 6, 0\nE = 7\nF = -E\nepochs = 3\n"
+    script.write_text(constants + "def loss(epochs, f=F): return A * B * C * 2 / epochs\ndef main(): train(epochs, 4)")
     monkeypatch.setitem(sys.modules, "__main__", types.SimpleNamespace(__file__=str(script)))
     before = main()
     edit(script, old, "9")

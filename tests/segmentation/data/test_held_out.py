@@ -83,3 +83,32 @@ def test_a_run_that_began_with_a_test_case_goes_on(kind, tmp_path, caplog):
     (tmp_path / "split.json").write_text(json.dumps([{"train": list(CASES), "val": []}]))
     assert trained(root, kind, output_dir=tmp_path) == list(CASES)
     assert "cannot test its model" in caplog.text
+
+
+def test_a_test_image_that_cannot_be_read_stops_a_new_run(tmp_path):
+    forms.nnunet(tmp_path, CASES)
+    save_test_image(tmp_path, "copy_0000.nii", CASES[FIRST][0])
+    path = tmp_path / "imagesTs/copy_0000.nii"
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(UserError, match=r"A test image must be read.*copy_0000\.nii"):
+        trained(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["", "imagesTr"])
+@pytest.mark.parametrize("form", ["splits_final.json", "val.txt", "more images", "table"])
+def test_pretraining_holds_out_what_fine_tuning_does(form, folder, tmp_path):
+    forms.nnunet(tmp_path, CASES, split=[{"train": OTHERS[1:], "val": [FIRST, OTHERS[0]]}] * (form[0] == "s"))
+    if form == "val.txt":
+        (tmp_path / "val.txt").write_text("\n".join(OTHERS[:3]))
+        (tmp_path / "test.txt").write_text(FIRST)
+    elif form == "more images":
+        forms.nnunet(tmp_path, CASES, unlabelled=["a", "b"])
+        for number, name in enumerate("ab", 1):
+            save_test_image(tmp_path, f"{name}_0000.nii.gz", CASES[FIRST][0] + number)
+    elif form == "table":
+        rows = [f"{n}x,imagesTr/{n}_0000.nii.gz,labelsTr/{n}.nii.gz,P{at // 2}" for at, n in enumerate(CASES)]
+        (tmp_path / "cases.csv").write_text("\n".join(["name,image,label,patient", *rows]))
+    tuning, pretraining = data_of(tmp_path, fold=0), data_of(tmp_path / folder, "unlabelled", fold=0)
+    own = {side: {case.image[0] for case in tuning.part(side)} for side in ("train", "val")}
+    own["train"] |= {str(path) for path in (tmp_path / folder).glob("imagesTs/*")}
+    assert {side: {case.image[0] for case in pretraining.part(side)} for side in own} == own

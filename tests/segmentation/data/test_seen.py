@@ -1,6 +1,7 @@
 """No score is of a case that the weights were trained on, or of its patient."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -14,7 +15,10 @@ from rankwise.segmentation.data import seen
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.survey import measure
 from rankwise.segmentation.report.table import read_table
+from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
+from rankwise_tools.data.check import check
+from rankwise_tools.running.studies import Study
 from released import runs
 
 CASES = forms.organs(10)
@@ -70,6 +74,29 @@ def test_a_case_is_known_by_its_voxels_and_not_by_its_name(model, tmp_path, capl
     assert scored(own, weights, fold="all") == NAMES
     with pytest.raises(UserError, match=r"No case is left to score.*--score_seen true"):
         scored(own, weights, fold=1)
+
+
+def test_weights_that_are_given_their_plan_have_seen_what_it_says(model, tmp_path):
+    weights, _, validated = model("run", dataset_of(tmp_path / "own", CASES))
+    renamed = dataset_of(tmp_path / "renamed", {f"{9 - at}_{name}": CASES[name] for at, name in enumerate(NAMES)})
+    found = scored(renamed, shutil.copy(weights, tmp_path / "best.pt"), plan=weights.with_name("plan.json"))
+    assert sorted(name[2:] for name in found) == validated
+
+
+def test_only_the_plan_of_a_run_has_the_digests(dataset, reference_run, tmp_path):
+    digest = min(seen.by(reference_run / "models/model.pt")).encode()
+    holders = [path for path in reference_run.rglob("*.*") if path.is_file() and digest in path.read_bytes()]
+    assert [path.name for path in holders if path.parent.name != "checkpoints"] == ["plan.json"]
+    check(str(dataset), quick=True, output=str(tmp_path / "plan.json"))
+    assert not seen.by(tmp_path / "model.pt")
+
+
+def test_a_cross_validation_says_what_it_leaves_out(model, tmp_path, capsys):
+    weights, _, validated = model("run", own := dataset_of(tmp_path / "own", CASES), fold=1)
+    flags = {"dataset_dir": str(own), "pretrained": str(weights)}
+    study = Study("", str(catalogue.find("dynunet_ddp")), False, None, flags)
+    assert study.find_folds(tmp_path / "cv", check_data=True) == [1] and list(study.held_out[1]) == validated
+    assert re.search(r"Left out 8 of 10 validation cases.*\[0, 2, 3, 4\] have none left", capsys.readouterr().out)
 
 
 def test_an_ensemble_has_seen_what_any_member_has(model, tmp_path):

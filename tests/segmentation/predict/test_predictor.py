@@ -119,6 +119,15 @@ def test_a_bundle_that_asks_for_mirroring_gets_it(bundle, tmp_path):
     assert (Predictor.load(bundle).flips, Predictor.load(bundle).precision) == ([(), (2,)], "bf16")
 
 
+def test_an_ensemble_mirrors_only_as_all_its_members_were_trained(plan, tmp_path):
+    members = [save_model(tmp_path / str(at), replace(plan, mirror_axes=[at, 2]), at) for at in range(2)]
+    weights, predictor = [str(run / "models/model.pt") for run in members], Predictor.load(members, tta=True)
+    assert predictor.flips == [(), (4,)]
+    nib.save(NIFTI, path := tmp_path / "a.nii.gz")
+    harness.start("inference", path, tmp_path / "out", checkpoint=weights, tta=True).succeed()
+    np.testing.assert_array_equal(values(nib.load(tmp_path / "out/a.nii.gz")), values(predictor.predict(path)))
+
+
 @pytest.mark.parametrize("id", ["postprocessing", "preprocessing", "inferer"])
 def test_a_bundles_code_is_refused_and_not_run(bundle, id, tmp_path):
     edit(bundle / "configs/inference.json", **{id: f"$open({str(tmp_path / 'ran')!r}, 'w')"})

@@ -22,6 +22,8 @@ from rankwise.segmentation.report.table import COLUMNS, read_table, write_table
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
 from rankwise_tools.running import collect, jobs
+from rankwise_tools.sharing import model_card
+from rankwise_tools.sharing.trained import find_models
 
 
 class Forked:
@@ -143,6 +145,15 @@ def test_other_post_processing_scores_a_fold_again(crossed, recipe, tmp_path):
     folds(folds=0, output_dir=root, **recipe | {"overlay": overlay}).succeed()
     before, after = (read_json(folder / "summary.json")["folds"]["fold_0"] for folder in (crossed.folder, root))
     assert before > after == 0
+
+
+def test_scores_that_may_include_seen_cases_are_not_published(crossed, recipe, tmp_path):
+    root = shutil.copytree(crossed.folder, tmp_path / "cv")
+    assert model_card.measured(find_models(str(root)))["cases"] == 10
+    for fold in range(1, 5):
+        shutil.rmtree(root / f"fold_{fold}")
+    folds(folds=0, output_dir=root, score_seen=True, **recipe).succeed()
+    assert model_card.measured(find_models(str(root))) is None
 
 
 def test_experiments_of_which_one_fails(recipe, tmp_path):

@@ -164,6 +164,7 @@ def check(
     if errors or plan is None:
         sys.exit(1)
     if output:
+        plan.data.pop("seen", None)  # nothing has been trained
         owned.write(Path(output), plan.text().encode(errors="surrogateescape"))
         print(f"The plan is in {output}.")
 

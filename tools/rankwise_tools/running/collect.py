@@ -33,7 +33,7 @@ RECIPE_OPTIONS = (
 
 def collect(root: Path, studies: list[Study]) -> None:
     """Write each study's tables, and a report that compares all runs. Folds from earlier commands count too."""
-    complete = [[fold for fold in range(len(s.held_out)) if s.is_complete(root, fold)] for s in studies]
+    complete = [[fold for fold, own in enumerate(s.held_out) if own and s.is_complete(root, fold)] for s in studies]
     done = list(zip(studies, complete, strict=True))
     if missing := [study.job_name(fold) for study, folds in done for fold in study.folds if fold not in folds]:
         raise UserError(

@@ -52,6 +52,15 @@ class Study:
         with self._data(root) as data:
             split = data.checked.split if check_data else data.listed_split()
             scored = [data.unseen(fold["val"], fold["train"]) if check_data else fold["val"] for fold in split]
+        validated = [name for fold in split for name in fold["val"]]
+        if left := [name for fold, names in zip(split, scored, strict=True) for name in {*fold["val"]} - {*names}]:
+            skipped = [number for number, fold in enumerate(split) if fold["val"] and not scored[number]]
+            print(
+                f"Left out {len(left)} of {len(validated)} validation cases{self.name and ' of '}{self.name}, such as "
+                f"{min(left)}: the weights are trained on their images or their patients."
+                + (f" The folds {skipped} have none left, and are not run." if skipped else "")
+                + " --score_seen true scores them too."
+            )
         labels = {case.name: case.label for case in data.listing.cases}
         self.held_out = [{name: labels[name] for name in names} for names in scored]
         return [number for number, fold in enumerate(split) if fold["train"] and scored[number]]
@@ -93,8 +102,8 @@ class Study:
         return {"weights": WEIGHTS, "sha256": weights, "tta": self.tta, "overlap": self.overrides.get("overlap")}
 
     def _scoring_config(self) -> list[Any]:
-        """What else may change the masks of the same weights."""
-        ids = ("validate", "largest_component", "precision", "amp")
+        """What else may change the masks of the same weights, or which cases get one."""
+        ids = ("validate", "largest_component", "precision", "amp", "score_seen")
         own = {id: value for id, value in self.overrides.items() if id.lstrip("+").startswith(ids)}
         return [own, *(sha256(Path(file)) for file in self.configs("evaluate"))]
 

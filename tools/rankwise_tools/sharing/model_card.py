@@ -52,7 +52,10 @@ def measured(models: Sequence[Trained]) -> Scores | None:
 
 
 def _was_scored(fold: Trained) -> bool:
-    return stored.record(fold.folder / SCORES / "source.json").get("sha256") == sha256(fold.weights)
+    """With these weights, and on unseen cases alone."""
+    source = stored.record(fold.folder / SCORES / "source.json")
+    has_seen = str(source.get("config", [{}])[0].get("score_seen", False)).lower() != "false"
+    return source.get("sha256") == sha256(fold.weights) and not has_seen
 
 
 def _version(distribution: str) -> str:

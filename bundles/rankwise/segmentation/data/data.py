@@ -153,6 +153,8 @@ class Data:
                 self._order_channels(tests)
                 listing.tests = tests.cases
         self._find_patients(listing)
+        if labelled := self._with_labels:
+            held_out.follow(listing, labelled.listing, bool(self._begun_with))
         if listing.tests and not self.labelled and (tested := held_out.by_file(listing) - self._begun_with):
             listing.cases = [case for case in listing.cases if case.name not in tested]
             if not listing.cases:
@@ -161,6 +163,19 @@ class Data:
         if self.for_inference:
             logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
         return listing
+
+    @cached_property
+    def _with_labels(self) -> "Data | None":
+        """For pre-training on a dataset that has labels, or on its folder of images: what fine-tuning will read."""
+        options, root = self.options, Path(self.options.dataset_dir or "")
+        is_found = self.given[0] is None and options.dataset_dir and not options.datalist and root.is_dir()
+        if self.labelled or self.for_inference or not is_found:
+            return None
+        root = root.parent if root.name.lower() in layouts.IMAGE_FOLDERS else root
+        data = Data(Options(**vars(options) | {"dataset_dir": str(root), "output_dir": None}))
+        with suppress(UserError):  # it has no labels
+            return data if data.listing.cases else None
+        return None
 
     def _find_patients(self, listing: Listing) -> None:
         pattern, names = self.options.group_pattern, {case.name for case in listing.cases}
@@ -224,7 +239,8 @@ class Data:
             except UserError as error:
                 found.problems.append(Problem("dataset", str(error)))
         if listing.tests and not self.model.split:  # an evaluation trains on nothing
-            tested = held_out.among(listing, records, store)
+            tested = held_out.among(listing, records, tests := held_out.read(listing, store))
+            found.problems += held_out.unreadable(tests, bool(self._begun_with))
             found.problems[:0] = held_out.problems(tested, tested & self._begun_with, listing.cases)
             found.tested = tested - self._begun_with
             found.split = [
@@ -307,7 +323,8 @@ class Data:
         elif self.listing.split_file:
             found.split = splits.read_split(self.listing.split_file, cases)
         elif self.given[0] is None:
-            found.split = self._split_begun_with() or splits.nnunet_split(cases, found.families)
+            kept = self._split_begun_with() or self._split_of_labelled(found)
+            found.split = kept or splits.nnunet_split(cases, found.families)
         found.problems += splits.left_out(found.split, cases)
         if not (self.model.split or self.options.score_seen):  # an evaluation says what it leaves out
             found.problems[:0] = splits.parted(found.split, found.families)  # first, since a log shows only a few
@@ -316,6 +333,16 @@ class Data:
         run, names = Path(self.options.output_dir or "."), {case.name for case in self.listing.cases}
         split = migrations.drawn_split(run, self.options.group_pattern)
         return split if splits.names_in(split) == names else []
+
+    def _split_of_labelled(self, found: Inspection) -> splits.Split:
+        """Pre-training holds out what each fold of fine-tuning validates on, so that it may be scored."""
+        if not (labelled := self._with_labels):
+            return []
+        own = held_out.same_files(labelled.listing, self.listing)
+        records = {name: found.records[one.name] for name in own for one in own[name] if one.name in found.records}
+        labelled._find_split(theirs := Inspection(records, []))
+        folds = [{case.name for name in fold["val"] for case in own[name]} for fold in theirs.split]
+        return splits.holding_out(self.listing.cases, found.families, folds)
 
     def _is_own(self, found: Inspection) -> bool:
         """Whether this is the data of the model's run: it has all its cases' names, and images that it has seen."""

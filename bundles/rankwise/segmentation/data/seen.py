@@ -15,9 +15,10 @@ from rankwise.segmentation.data.survey import Record
 IMPORTED = "nnU-Net "
 
 
-def by(weights: str | Path) -> set[str]:
-    """Nothing for bare or packed weights, which do not say."""
+def by(weights: str | Path, given_plan: str | None = None) -> set[str]:
+    """Nothing for bare or packed weights, which do not say. `given_plan` stands in for one beside them."""
     path = Path(weights).with_name("plan.json")
+    path = Path(given_plan) if given_plan and not path.is_file() else path
     plan = read_json(path) if path.is_file() else None
     if not isinstance(plan, dict):
         return set()

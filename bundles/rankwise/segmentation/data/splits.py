@@ -35,6 +35,13 @@ def nnunet_split(cases: Sequence[Case], families: Mapping[str, str] | None = Non
     return [_with_validation(cases, {name for index in part for name in members[index]}) for part in parts]
 
 
+def holding_out(cases: Sequence[Case], families: Mapping[str, str], folds: Sequence[set[str]]) -> Split:
+    """Each fold validates on these cases and their families. Empty if none would both train and validate."""
+    held = [{families[name] for name in names} for names in folds]
+    split = [_with_validation(cases, {name for name in families if families[name] in own}) for own in held]
+    return split if any(fold["train"] and fold["val"] for fold in split) else []
+
+
 def listed_split(cases: Sequence[Case]) -> Split | None:
     """The folds that the datalist itself gives, if any."""
     numbers = [case.fold for case in cases if isinstance(case.fold, int)]

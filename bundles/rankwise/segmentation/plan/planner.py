@@ -61,7 +61,8 @@ class Planner:
         """What the model asks of the data. Nothing, while the plan is yet to be made from that."""
         options, is_training = self.options, self.task == "train"
         weights = [options.pretrained] if is_training and not self._is_hosted else checkpoints(options)
-        known = {entry for path in weights if path and self.task != "inference" for entry in seen.by(path)}
+        theirs = None if is_training else options.plan  # training may borrow any run's plan
+        known = {entry for path in weights if path and self.task != "inference" for entry in seen.by(path, theirs)}
         if self._is_hosted:
             return Expected(self.plan().channels, self.plan().labels, seen=known, dicom=self.plan().dicom)
         if is_training and not options.plan:

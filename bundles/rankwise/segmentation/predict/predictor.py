@@ -128,7 +128,7 @@ class Predictor:
             *_parts(plan, settings, device),
             device,
             resources.native_precisions(device)[0] if precision == "auto" else precision,
-            plan.mirror_axes if tta else (),
+            [axis for axis in plan.mirror_axes if tta and all(axis in other.mirror_axes for other in plans)],
             settings.get("output_coding", "auto"),
             stored.checked("cpu_kernels", cpu_kernels) and settings.get("cpu_kernels", True),
             settings.get("modality"),

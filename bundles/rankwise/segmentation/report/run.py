@@ -30,6 +30,7 @@ class Run:
         self.validations = [record for record in records if record["kind"] == "validation"]
         self.status, self.diagnosis = self._read("status.json"), self._read("diagnosis.json")
         self.plan, self.validation = self._read("models/plan.json"), self._read(VALIDATION_FILE)
+        self.plan.get("data", {}).pop("seen", None)  # a report is passed on, and must not tell who was trained on
         described = self._read("run.json")
         self.options, self.starts = described.get("options", {}), described.get("starts", [])
         self.batch_scale: int = described.get("batch_scale", {}).get("value", 1)

@@ -34,6 +34,9 @@ class CheckpointLoader:
             )
         if plans[0] and evaluator.job.options.plan:
             naming.refuse_other_order(evaluator.plan, plans[0], paths[0])
+        if evaluator.job.options.mirror_axes == "auto" and list(evaluator.mirror_axes) == evaluator.plan.mirror_axes:
+            learnt = [plan.mirror_axes for plan in plans[1:] if plan]
+            evaluator.mirror_axes = [axis for axis in evaluator.mirror_axes if all(axis in own for own in learnt)]
         evaluator.other_networks = [self._member(evaluator, path) for path in paths[1:]]
         for network, one in zip((evaluator.network, *evaluator.other_networks), weights, strict=True):
             logger.info("%s: %s", one.source, load_weights(network, one, exact=True))
