@@ -96,7 +96,17 @@ def test_a_cross_validation_says_what_it_leaves_out(model, tmp_path, capsys):
     flags = {"dataset_dir": str(own), "pretrained": str(weights)}
     study = Study("", str(catalogue.find("dynunet_ddp")), False, None, flags)
     assert study.find_folds(tmp_path / "cv", check_data=True) == [1] and list(study.held_out[1]) == validated
-    assert re.search(r"Left out 8 of 10 validation cases.*\[0, 2, 3, 4\] have none left", capsys.readouterr().out)
+    assert re.search(r"Left out 8 of 10 validation cases.*not run: 0, 2, 3, 4", capsys.readouterr().out)
+
+
+def test_a_cross_validation_that_began_without_the_split_beside_its_data(model, tmp_path):
+    validated = model("cv/fold_0", own := dataset_of(tmp_path / "own", CASES))[2]
+    (own / "val.txt").write_text("\n".join(NAMES[:3]))
+    study = Study("", str(catalogue.find("dynunet_ddp")), False, None, {"dataset_dir": str(own)})
+    with pytest.raises(UserError, match=r"another split than that of val\.txt.*--split \S+fold_0/split\.json"):
+        study.find_folds(tmp_path / "cv", check_data=True)
+    study.overrides["split"] = str(tmp_path / "cv/fold_0/split.json")
+    assert len(study.find_folds(tmp_path / "cv", check_data=True)) == 5 and list(study.held_out[0]) == validated
 
 
 def test_an_ensemble_has_seen_what_any_member_has(model, tmp_path):

@@ -52,15 +52,9 @@ class Study:
         with self._data(root) as data:
             split = data.checked.split if check_data else data.listed_split()
             scored = [data.unseen(fold["val"], fold["train"]) if check_data else fold["val"] for fold in split]
-        validated = [name for fold in split for name in fold["val"]]
-        if left := [name for fold, names in zip(split, scored, strict=True) for name in {*fold["val"]} - {*names}]:
-            skipped = [number for number, fold in enumerate(split) if fold["val"] and not scored[number]]
-            print(
-                f"Left out {len(left)} of {len(validated)} validation cases{self.name and ' of '}{self.name}, such as "
-                f"{min(left)}: the weights are trained on their images or their patients."
-                + (f" The folds {skipped} have none left, and are not run." if skipped else "")
-                + " --score_seen true scores them too."
-            )
+        if data.listing.followed:
+            _refuse_other_split(root / self.name, split, data.listing.followed)
+        _tell_left_out([fold["val"] for fold in split], scored)
         labels = {case.name: case.label for case in data.listing.cases}
         self.held_out = [{name: labels[name] for name in names} for names in scored]
         return [number for number, fold in enumerate(split) if fold["train"] and scored[number]]
@@ -132,6 +126,26 @@ class Study:
         for name in ("overlap", "device"):
             words += [f"--{name}", str(self.overrides[name])] if name in self.overrides else []
         return shlex.join([*words, "--dataset_dir", "IMAGES", "--output_dir", "PREDICTIONS"])
+
+
+def _refuse_other_split(folder: Path, split: list[dict[str, list[str]]], files: list[str]) -> None:
+    """A fold that has begun would keep its own, and the others would follow the `files` beside the data."""
+    for path in sorted(folder.glob("fold_*/split.json")):
+        if [{*fold["val"]} for fold in read_json(path)] != [{*fold["val"]} for fold in split]:
+            raise UserError(
+                f"{path.parent} began with another split than that of {' and '.join(files)}. To go on with its own, "
+                f"pass --split {shlex.quote(str(path))}. Or choose another output_dir."
+            )
+
+
+def _tell_left_out(validated: list[list[str]], scored: list[list[str]]) -> None:
+    if left := [name for names, kept in zip(validated, scored, strict=True) for name in {*names} - {*kept}]:
+        empty = [str(fold) for fold, names in enumerate(validated) if names and not scored[fold]]
+        skipped = f" These folds have none left, and are not run: {', '.join(empty)}." if empty else ""
+        print(
+            f"Left out {len(left)} of {sum(map(len, validated))} validation cases, such as {min(left)}: the weights "
+            f"are trained on their images or their patients.{skipped} --score_seen true scores them too."
+        )
 
 
 def read_experiments(path: Path) -> dict[str, dict[str, Any]]:

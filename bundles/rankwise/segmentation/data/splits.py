@@ -96,7 +96,7 @@ def parted(split: Split, families: Mapping[str, str]) -> list[Problem]:
     message = (
         f"the split parts scans of one patient or copies of one image, such as {' and '.join(pairs[0])}, so "
         f"{counted(len(pairs), 'validation case is', 'validation cases are')} left out of the scores. Put them in one "
-        "fold, or if such names are of different patients, say so with --group_pattern."
+        "fold, as a new run's default split does. If such names are of different patients, say so with --group_pattern."
     )
     return [Problem("dataset", message, is_error=False)]
 
