@@ -4,7 +4,6 @@ import ast
 import importlib.util
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -27,7 +26,9 @@ def digests(text: str) -> dict[str, str]:
         except (SyntaxError, ValueError):  # as a compiled module gives
             found[shown] = fingerprint.of_file(file, None)
             continue
-        found[shown] = fingerprint.digest(_plain(_definitions(tree) if name == "__main__" else tree))
+        if name == "__main__":
+            from rankwise.core.handlers.script import definitions  # a bundle's run needs none of it
+        found[shown] = fingerprint.digest(_plain(definitions(tree) if name == "__main__" else tree))
         for parts in (imported.split(".") for imported in _imports(tree, package)):
             along = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
             names += [one for one in along if one not in names and _is_own(one)]
@@ -65,32 +66,6 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
                 yield from (f"{home}.{alias.name}" for alias in node.names)
             case ast.Call(args=[ast.Constant(str(name)), *_]) if "import" in ast.unparse(node.func):
                 yield from re.findall(r"^\w[\w.]*$", name)
-
-
-def _definitions(script: ast.Module) -> list[ast.AST]:
-    """What a script defines, with the constants that this names. The rest sets the run up, as a config does."""
-    running = {frame.name for frame in traceback.extract_stack()}
-    kept = [n for n in ast.walk(script) if isinstance(n, ast.ClassDef | ast.FunctionDef) and n.name not in running]
-    assignments = [n for n in script.body if isinstance(n, ast.Assign | ast.AnnAssign | ast.AugAssign)]
-    named, constants = set().union(*map(_named, kept)), list[ast.AST]()
-    for assignment in reversed(assignments):  # a constant is made of earlier ones
-        if named & _assigned(assignment):
-            constants.insert(0, assignment)
-            named |= _named(assignment)
-    return [*kept, *constants]
-
-
-def _assigned(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-
-
-def _named(node: ast.AST) -> set[str]:
-    """Without the arguments and variables of functions, which may be called as the script's own are."""
-    names = {node.id} if isinstance(node, ast.Name) else set().union(*map(_named, ast.iter_child_nodes(node)))
-    if not isinstance(node, ast.FunctionDef):
-        return names
-    own = _assigned(node) | {one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)}
-    return names - own | _named(node.args)
 
 
 def _plain(node: Any) -> Any:
