@@ -30,10 +30,10 @@ demo: setup
 	$(BIN)/rankwise demo
 
 test: setup
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-slow: setup
-	$(BIN)/python -m pytest -n 2 -m 'slow or real_data'
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'slow or real_data'
 
 $(OLDEST)/bin/python:
 	@command -v micromamba >/dev/null || { echo "make test-oldest takes Python 3.10 and torch 2.8.0 from conda-forge" \
