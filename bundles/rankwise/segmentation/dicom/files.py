@@ -3,14 +3,15 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
-from pydicom.dataelem import RawDataElement
+from pydicom.datadict import dictionary_VR
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.pixels import apply_modality_lut, pixel_array
 from pydicom.tag import Tag
 
@@ -26,6 +27,7 @@ BARE_SYNTAXES = {
     (False, True): uid.ExplicitVRLittleEndian,
     (False, False): uid.ExplicitVRBigEndian,
 }
+PLAIN_KINDS = ("CS", "DA", "DS", "IS", "TM", "UI")  # of values that no character set or other element affects
 _tag = cache(Tag)
 
 
@@ -61,9 +63,19 @@ def require_whole(dataset: Dataset, path: Path) -> None:
         raise truncated(path, "its pixels are missing or cut off")
 
 
+@lru_cache(1024)
+def _parsed(raw: RawDataElement) -> Any:
+    return convert_raw_data_element(raw).value
+
+
 def _value(dataset: Dataset, name: str) -> Any:
-    """`dataset.get`, which is slow to find a name, and slower to miss one."""
-    return dataset[tag].value if (tag := _tag(name)) in dataset.keys() else None  # noqa: SIM118
+    """`dataset.get`, which is slow to find a name, and parses anew what all slices of a series share."""
+    if (tag := _tag(name)) not in dataset.keys():  # noqa: SIM118
+        return None
+    raw = dataset.get_item(tag, keep_deferred=True)
+    if isinstance(raw, RawDataElement) and 0 < raw.length < 128 and (raw.VR or dictionary_VR(tag)) in PLAIN_KINDS:
+        return _parsed(raw._replace(value_tell=0))
+    return dataset[tag].value
 
 
 def text(dataset: Dataset, name: str) -> str:
