@@ -29,7 +29,10 @@ def _receipt_path(path: Path) -> Path:
 
 def receipt(path: Path) -> list[str]:
     """The digests that the file may have. Empty if no command has written it."""
-    return own.read_text("latin1").split() if (own := _receipt_path(path)).exists() else []
+    try:
+        return _receipt_path(path).read_text("latin1").split()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def sign(path: Path, *words: str) -> None:

@@ -42,16 +42,6 @@ class Patient:
         phantoms.write_structures(self.structures, structures, self.affine, self.slices, **arguments)
 
 
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "export"
-
-
-@pytest.fixture
-def patient(source):
-    return Patient(source / "a")
-
-
 def edit(path, change, **options):
     dataset = pydicom.dcmread(path)
     change(dataset)

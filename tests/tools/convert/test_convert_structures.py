@@ -14,16 +14,6 @@ from tools.convert.test_convert_files import LIVER, TUMOUR, save, save_segments,
 KIDNEY, LEFT, RIGHT = "SCT^64033007^Kidney", "SCT^7771000^Left", "SCT^24028007^Right"
 
 
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "export"
-
-
-@pytest.fixture
-def patient(source):
-    return Patient(source / "a")
-
-
 def column(depths, x=(2, 9)):
     return [box(x, (2, 9), z) for z in depths]
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.reading import read_text
-from rankwise.segmentation.data.images import read_volume
-from rankwise_tools.convert import grids, workers
-from rankwise_tools.convert.model import Annotation, Examination, Findings, Image, listed
+from rankwise.segmentation.data.grids import as_stored
+from rankwise.segmentation.data.images import Image, read_volume
+from rankwise_tools.convert import workers
+from rankwise_tools.convert.model import Annotation, Examination, Findings, listed
 from rankwise_tools.convert.volumes import ImageFile, annotation_at, kind_by_content, modality_in
 
 # Beside the standard's own, the suffixes of ISLES and of the spinal cord datasets.
@@ -105,7 +106,7 @@ def _without_other_scans(images: Sequence[File], mask: Path) -> list[File]:
     for files in alike.values():
         if len(fitting := files) > 1:
             grid = read_volume(mask)
-            fitting = [file for file in files if grids.as_stored(read_volume(file.path), grid) is not None]
+            fitting = [file for file in files if as_stored(read_volume(file.path), grid) is not None]
         if len(fitting) != 1:
             names = listed(file.path.name for file in files)
             raise UserError(f"{mask} could belong to any of {names}. Add that one's entities to its name.")

@@ -8,10 +8,11 @@ from typing import Any
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.choosing import beside, described, kind_of, modality_named, only
+from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.data.recipe import Recipe
 from rankwise.segmentation.dicom.series import Series
 from rankwise_tools.convert.classes import Classes
-from rankwise_tools.convert.model import Annotation, Choice, Examination, Findings, Image, listed
+from rankwise_tools.convert.model import Annotation, Choice, Examination, Findings, listed
 
 
 class LeftOut(Exception):

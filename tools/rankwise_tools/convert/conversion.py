@@ -9,13 +9,13 @@ from pathlib import Path
 
 import rankwise.segmentation.dicom  # noqa: F401  (before anything imports pydicom)
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import ITK_READERS
+from rankwise.segmentation.data.images import ITK_READERS, Image
 from rankwise_tools import leftovers
 from rankwise_tools.convert import coding, credit, recording, sources, summary, workers
 from rankwise_tools.convert.choosing import Chooser, channel_names
 from rankwise_tools.convert.classes import Classes, read_aliases
 from rankwise_tools.convert.dataset import KEY, Dataset, images_of
-from rankwise_tools.convert.model import Choice, Image, listed
+from rankwise_tools.convert.model import Choice, listed
 
 NOTHING = (
     "Found no labelled images in {}. convert reads DICOM with RTSTRUCT or SEG, a mask file for each structure, "

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankwise.errors import UserError
+from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.dicom.index import Patient
 from rankwise.segmentation.dicom.series import Series
-from rankwise_tools.convert.model import Examination, Findings, Image, listed
+from rankwise_tools.convert.model import Examination, Findings, listed
 from rankwise_tools.convert.references import DicomAnnotation
 
 

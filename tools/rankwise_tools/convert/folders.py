@@ -8,12 +8,13 @@ from pathlib import Path
 
 from rankwise.errors import UserError
 from rankwise.filenames import stem
+from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.data.kinship import DATE, VISIT_WORD
 from rankwise.segmentation.data.listing import composed, name_from_files, numbers_in
 from rankwise.segmentation.data.lists import part_in
 from rankwise.segmentation.dicom.series import Series
 from rankwise_tools.convert import slicer, workers
-from rankwise_tools.convert.model import Annotation, Examination, Findings, Image, listed
+from rankwise_tools.convert.model import Annotation, Examination, Findings, listed
 from rankwise_tools.convert.sides import IMAGE, IMAGE_FOLDER, MASK, MASK_FOLDER, Folder, Sides, plain_folder
 from rankwise_tools.convert.volumes import MODALITIES, ImageFile, annotation_at, kind_by_content, modality_in
 

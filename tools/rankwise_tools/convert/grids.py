@@ -3,10 +3,8 @@
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.grids import as_stored, empty_mask, paint, resampled
-from rankwise.segmentation.data.images import FROM_LPS, Volume
-
-__all__ = ["FROM_LPS", "as_stored", "empty_mask", "paint", "resampled"]
+from rankwise.segmentation.data.grids import as_stored, empty_mask, paint
+from rankwise.segmentation.data.images import Volume
 
 
 def is_sheared(affine: np.ndarray) -> bool:

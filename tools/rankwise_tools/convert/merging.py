@@ -8,11 +8,12 @@ from functools import cache
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.grids import as_stored, empty_mask, resampled
+from rankwise.segmentation.data.images import Image, Volume
 from rankwise.segmentation.data.recipe import AIR_HU, outside_of
 from rankwise_tools.convert import grids
 from rankwise_tools.convert.classes import Classes, folded
-from rankwise_tools.convert.model import Annotation, Choice, Image, Masks, listed
+from rankwise_tools.convert.model import Annotation, Choice, Masks, listed
 from rankwise_tools.convert.references import masks_of
 
 NESTED_SHARE = 0.9  # of a structure, within a larger one: a lung's contour may poke out of the body's
@@ -57,7 +58,7 @@ class Merger:
                 if image in channels:
                     raise
                 continue  # nobody asked for it
-            if grids.as_stored(own.in_unit_of(volume), volume) is not None:
+            if as_stored(own.in_unit_of(volume), volume) is not None:
                 return image
             if grids.shares_lattice(own.in_unit_of(volume).affine, volume):
                 cropped_from.append(image)
@@ -68,8 +69,8 @@ class Merger:
         if image.frame and self.labelled.frame and image.frame != self.labelled.frame:
             raise UserError(f"{image} is in another frame of reference than {self.labelled}. Register it first.")
         volume = self.read(image)
-        if (array := grids.as_stored(volume, self.grid)) is None:
-            array, covered = grids.resampled(volume, self.grid, outside_of(name))
+        if (array := as_stored(volume, self.grid)) is None:
+            array, covered = resampled(volume, self.grid, outside_of(name))
             if not covered.any():
                 raise UserError(f"{image} lies wholly outside the labelled {self.labelled}. Register it first.")
             notes.append(f"{name} is resampled onto the labelled grid.")
@@ -103,7 +104,7 @@ class Merger:
         last_use = {one: value for value in sorted(drawings) for files in drawings[value].values() for one in files}
         opened: dict[Annotation, Masks] = {}
         for value in sorted(drawings):
-            name, mask = self.classes.names[value - 1], grids.empty_mask(self.grid)
+            name, mask = self.classes.names[value - 1], empty_mask(self.grid)
             for files in drawings[value].values():
                 first = None
                 for annotation, places in files.items():

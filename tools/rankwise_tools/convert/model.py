@@ -7,9 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import Image as Image
-from rankwise.segmentation.data.images import Volume
-from rankwise.segmentation.data.images import reading as reading
+from rankwise.segmentation.data.images import Image, Volume
 from rankwise.segmentation.data.listing import Problem
 
 # From a structure's place in `Annotation.names` to its voxels on the grid.

@@ -9,10 +9,11 @@ import numpy as np
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.segmentation.data import beside
+from rankwise.segmentation.data.grids import as_stored
 from rankwise.segmentation.data.images import label_values, read_label
 from rankwise.segmentation.data.listing import Case, Listing
 from rankwise.wording import counted
-from rankwise_tools.convert import grids, workers
+from rankwise_tools.convert import workers
 from rankwise_tools.convert.model import Examination, Findings, listed
 from rankwise_tools.convert.volumes import LabelMap, MaskFile
 
@@ -37,7 +38,7 @@ def _repeats_the_masks(examination: Examination) -> bool:
     values, counts = np.unique(label[label != 0], return_counts=True)
     left = dict(zip(values.tolist(), counts.tolist(), strict=True))
     for path in paths:
-        if (mask := grids.as_stored(read_label(path), whole)) is not None and (under := label[mask != 0]).size:
+        if (mask := as_stored(read_label(path), whole)) is not None and (under := label[mask != 0]).size:
             for value in label_values(under) if under.all() else ():
                 if left.get(value) == np.count_nonzero(under == value):
                     del left[value]
@@ -85,7 +86,6 @@ def described(root: Path, examinations: Sequence[Examination]) -> str:
     for first, *others in list(forms.values())[:MOST_FORMS]:
         images = _shown([image.files[0] for image in first.images], root)
         masks = _shown([one.path for one in first.annotations], root)
-        lines.append(
-            f"\nPaired: {images} with {masks}" + (f"; {counted(len(others), 'other case')} alike" * bool(others))
-        )
+        alike = f"; {counted(len(others), 'other case')} alike" if others else ""
+        lines.append(f"\nPaired: {images} with {masks}{alike}")
     return "".join(lines) + ("\nOther cases are paired in further ways." if len(forms) > MOST_FORMS else "")

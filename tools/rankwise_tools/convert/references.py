@@ -7,11 +7,11 @@ import numpy as np
 from nibabel.affines import apply_affine
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import FROM_LPS, Volume
+from rankwise.segmentation.data.images import FROM_LPS, Image, Volume
 from rankwise.segmentation.dicom import files, spacing
 from rankwise.segmentation.dicom.series import Series
 from rankwise.wording import counted
-from rankwise_tools.convert.model import Annotation, Image, Masks
+from rankwise_tools.convert.model import Annotation, Masks
 
 
 @dataclass(eq=False)

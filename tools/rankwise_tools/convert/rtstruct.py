@@ -9,13 +9,14 @@ from nibabel.affines import apply_affine
 from pydicom import Dataset
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import Volume
+from rankwise.segmentation.data.grids import empty_mask
+from rankwise.segmentation.data.images import FROM_LPS, Image, Volume, reading
 from rankwise.segmentation.dicom import files
 from rankwise.segmentation.dicom.files import instances_in, items, text
 from rankwise.segmentation.formats import codes
 from rankwise.wording import counted
-from rankwise_tools.convert import grids, polygons
-from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading
+from rankwise_tools.convert import polygons
+from rankwise_tools.convert.model import Masks, has_all_slices
 from rankwise_tools.convert.references import DicomAnnotation
 
 XOR, OPEN = "CLOSEDPLANAR_XOR", ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
@@ -74,7 +75,7 @@ def _reach_into(grid: Volume, contours: list[np.ndarray]) -> bool:
 
 def _filled(planes: dict[int, list[np.ndarray]], xor: bool, grid: Volume) -> np.ndarray:
     """A structure so thin that it encloses no voxel's centre gets the voxels that its corners lie in."""
-    mask = grids.empty_mask(grid)
+    mask = empty_mask(grid)
     for z, contours in planes.items():
         mask[:, :, z] = polygons.fill(contours, grid.shape[:2], xor)
     for z, contours in () if mask.any() else planes.items():
@@ -91,7 +92,7 @@ class StructureSet(DicomAnnotation):
         with files.opened(self.path) as dataset:
             contours = _contours(dataset)
         to_grid, is_whole = (
-            np.linalg.solve(grid.affine, grids.FROM_LPS),
+            np.linalg.solve(grid.affine, FROM_LPS),
             has_all_slices(image, self.lists | self.drawn_on),
         )
 
@@ -105,7 +106,7 @@ class StructureSet(DicomAnnotation):
             what = f"the contours of {name} in {self.path}"
             if not _reach_into(grid, closed := placed(number)):
                 if is_whole and any(_reach_into(grid, placed(other)) for other in self.numbers):  # as a couch's rails
-                    return grids.empty_mask(grid)
+                    return empty_mask(grid)
                 raise UserError(f"{what} lie outside the image, so they were drawn on another series. Export that one.")
             planes, skipped = _by_slice(closed, what)
             if skipped:

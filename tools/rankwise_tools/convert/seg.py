@@ -8,13 +8,14 @@ import numpy as np
 from pydicom import Dataset
 
 from rankwise.errors import UserError
-from rankwise.segmentation.data.images import Volume, label_values
+from rankwise.segmentation.data.grids import empty_mask, paint
+from rankwise.segmentation.data.images import FROM_LPS, Image, Volume, label_values, reading
 from rankwise.segmentation.dicom import files
 from rankwise.segmentation.dicom.files import Frame, frames_of, instances_in, items, text
 from rankwise.segmentation.dicom.spacing import OFF_PLACE
 from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import grids
-from rankwise_tools.convert.model import Image, Masks, has_all_slices, reading, refuse_undescribed, unless_lost
+from rankwise_tools.convert.model import Masks, has_all_slices, refuse_undescribed, unless_lost
 from rankwise_tools.convert.references import DicomAnnotation
 
 BACKGROUND_CODE = "125040"
@@ -37,7 +38,7 @@ def _has_voxels_of(frames: Sequence[Frame], grid: Volume) -> bool:
 
 def _flat(frame: Frame, thickness: float) -> np.ndarray:
     plane = frame.plane
-    return grids.FROM_LPS @ files.placement(plane, frame.position, files.normal_of(plane) * thickness)
+    return FROM_LPS @ files.placement(plane, frame.position, files.normal_of(plane) * thickness)
 
 
 def _slices_under(frames: Sequence[Frame], grid: Volume) -> np.ndarray | None:
@@ -55,7 +56,7 @@ def _thickness(frames: Sequence[Frame], grid: Volume, on_slices: bool) -> float:
     depths = np.unique(np.round([normal @ frame.position for frame in frames], 3))
     gaps = np.diff(depths)
     gaps = gaps[gaps > 0.01]
-    of_image = [abs(float(normal @ (grids.FROM_LPS @ grid.affine)[:3, 2]))] if on_slices else []
+    of_image = [abs(float(normal @ (FROM_LPS @ grid.affine)[:3, 2]))] if on_slices else []
     if on_slices and _has_voxels_of(frames, grid):
         return of_image[0]
     between, thick = _stated(frames[0], "SpacingBetweenSlices"), _stated(frames[0], "SliceThickness")
@@ -101,7 +102,7 @@ class Segmentation(DicomAnnotation):
 
         def mask(index: int) -> np.ndarray:
             name, number = self.names[index], self.numbers[index]
-            target, counts = grids.empty_mask(grid), np.zeros(2, int)
+            target, counts = empty_mask(grid), np.zeros(2, int)
             for place, affine in enumerate(affines):
                 if kind == "LABELMAP":
                     plane = planes[place] == number
@@ -115,7 +116,7 @@ class Segmentation(DicomAnnotation):
                         f"{name} in {self.path} lies on slices beyond the series' ends. Slices are missing, or it "
                         "was drawn on another series. Export both again."
                     )
-                counts += grids.paint(target, grid, plane[:, :, None], affine)
+                counts += paint(target, grid, plane[:, :, None], affine)
             grids.check_inside(int(counts[0]), int(counts[1]), name, self.path, notes)
             return unless_lost(target, counts[1], name, self.path)
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from rankwise.errors import UserError
 from rankwise.segmentation.data.headers import nrrd_units_mm, scaled
-from rankwise.segmentation.data.images import Volume, check_size, label_values
+from rankwise.segmentation.data.images import Image, Volume, check_size, label_values, reading
 from rankwise.segmentation.formats import codes
 from rankwise_tools.convert import grids
-from rankwise_tools.convert.model import Annotation, Image, Masks, reading, refuse_undescribed, unless_lost
+from rankwise_tools.convert.model import Annotation, Masks, refuse_undescribed, unless_lost
 
 # The signs that take each space to RAS.
 SPACES = {"right-anterior-superior": (1, 1), "left-anterior-superior": (-1, 1), "left-posterior-superior": (-1, -1)}

@@ -7,9 +7,10 @@ from typing import Any
 from rankwise.errors import UserError
 from rankwise.filenames import SUFFIX
 from rankwise.segmentation.data import lists
+from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.data.listing import Case, locate
 from rankwise_tools.convert import dicom_index, tree, workers
-from rankwise_tools.convert.model import Annotation, Examination, Findings, Image, listed
+from rankwise_tools.convert.model import Annotation, Examination, Findings, listed
 from rankwise_tools.convert.volumes import ImageFile, annotation_at, modality_in
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from rankwise.errors import UserError
 from rankwise.filenames import companions
 from rankwise.limits import MOST_CLASSES
-from rankwise.segmentation.data.images import Volume, label_values, read_label, read_volume
+from rankwise.segmentation.data.grids import as_stored
+from rankwise.segmentation.data.images import Image, Volume, label_values, read_label, read_volume
 from rankwise_tools.convert import grids, slicer
-from rankwise_tools.convert.model import Annotation, Examination, Image, Masks, unless_lost
+from rankwise_tools.convert.model import Annotation, Examination, Masks, unless_lost
 
 MODALITIES = {"CT": r"cta?|cbct", "PT": r"pe?t|suv", "MR": r"mri?|t[12](?:w|c|n|f|ce|gd)?|flair|adc|dwi"}
 MOST_MASK_VALUES = 32  # no scan has so few
@@ -68,7 +69,7 @@ class MaskFile(Annotation):
                 f"{self.path} is taken for the mask of {self.names[0]}, but holds the values {found[:10]}. Save one "
                 "file for each structure. A label map is read if it is called label, seg or mask."
             )
-        is_misplaced = volume.shape == grid.shape and grids.as_stored(volume, grid) is None
+        is_misplaced = volume.shape == grid.shape and as_stored(volume, grid) is None
         if is_misplaced:
             raise UserError(
                 f"{self.path} has its image's shape, but lies elsewhere: {volume.describe_grid()}, against "

@@ -164,7 +164,7 @@ def check(
     if errors or plan is None:
         sys.exit(1)
     if output:
-        plan.data.pop("seen", None)  # nothing has been trained
+        plan = replace(plan, data={key: value for key, value in plan.data.items() if key != "seen"})  # it is untrained
         owned.write(Path(output), plan.text().encode(errors="surrogateescape"))
         print(f"The plan is in {output}.")
 

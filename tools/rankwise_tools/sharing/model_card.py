@@ -31,24 +31,30 @@ MOST_QUOTED_CHARACTERS = 2000
 
 def measured(models: Sequence[Trained]) -> Scores | None:
     """The scores of the packed weights on cases that chose nothing, with a `method` and their `rows`, or None."""
-    first, method = models[0], "These are the validation cases, and the weights are the last, so they chose no epoch."
-    if first.is_fold:
-        table = first.folder.parent / "cases.csv"
-        rows = read_table(table) if table.is_file() and all(map(_was_scored, models)) else []
-        method = "Each case was predicted by the one fold that did not train on it; the ensemble was not scored."
-        if "largest_component" in first.chosen:
-            method += " The scores are from before post-processing, which was chosen on these cases."
-    else:
-        run = Run(first.folder)
-        is_last = run.validations and run.steps and run.validations[-1]["step"] == run.steps[-1]["step"]
-        if not (
-            is_last and first.weights.name == "model_final.pt" and run.validations[-1].get("mean_dice") is not None
-        ):
-            return None
-        rows = run.rows if run.validation.get("epoch") == run.validations[-1]["epoch"] else []
-    if any(model.options.get("score_seen") for model in models) or (first.is_fold and not rows):
+    if any(model.options.get("score_seen") for model in models):
         return None
-    return {**(scores.summarise(rows) if first.is_fold else run.validations[-1]), "method": method, "rows": rows}
+    return _out_of_fold(models) if models[0].is_fold else _last_validation(models[0])
+
+
+def _out_of_fold(folds: Sequence[Trained]) -> Scores | None:
+    table = folds[0].folder.parent / "cases.csv"
+    if not (table.is_file() and all(map(_was_scored, folds)) and (rows := read_table(table))):
+        return None
+    method = "Each case was predicted by the one fold that did not train on it; the ensemble was not scored."
+    if "largest_component" in folds[0].chosen:
+        method += " The scores are from before post-processing, which was chosen on these cases."
+    return {**scores.summarise(rows), "method": method, "rows": rows}
+
+
+def _last_validation(model: Trained) -> Scores | None:
+    run = Run(model.folder)
+    if not (run.validations and run.steps and model.weights.name == "model_final.pt"):
+        return None
+    last = run.validations[-1]
+    if last["step"] != run.steps[-1]["step"] or last.get("mean_dice") is None:
+        return None
+    method = "These are the validation cases, and the weights are the last, so they chose no epoch."
+    return {**last, "method": method, "rows": run.rows if run.validation.get("epoch") == last["epoch"] else []}
 
 
 def _was_scored(fold: Trained) -> bool:
@@ -68,12 +74,7 @@ def _inert(text: str) -> str:
 
 
 def _outputs(plan: Plan) -> list[str]:
-    if plan.labels is None:
-        return ["reconstruction"] * plan.in_channels
-    if plan.labels.paint:
-        return list(plan.labels.classes)
-    names = {values[0]: name for name, values in plan.labels.classes.items()}
-    return [names.get(value, "background") for value in plan.labels.values]
+    return plan.labels.output_names if plan.labels else ["reconstruction"] * plan.in_channels
 
 
 def metadata(

@@ -98,5 +98,10 @@ class MetricsWriter(Recorder):
             return record["kind"] in KINDS and record["step"] <= step and step > 0
 
         kept = [record for record in read_records(self.folder) if self.appends or is_kept(record)]
-        log = MetricsLog(self.folder, kept, self.tensorboard)
-        self.add, self.close = log.add, lambda is_finished: log.close()
+        self.log = MetricsLog(self.folder, kept, self.tensorboard)
+
+    def add(self, record: Record) -> None:
+        self.log.add(record)
+
+    def close(self, is_finished: bool) -> None:
+        self.log.close()

@@ -387,6 +387,8 @@ class Data:
     def _seen_cases(self) -> set[str]:
         """Those that the weights at hand were trained on."""
         known, found, cases = self.model.seen, self.checked, self.listing.cases
+        if not known:
+            return set()
         file = Path(self.options.split) if self.options.split else self.listing.split_file
         theirs = splits.read_split(file) if file else splits.nnunet_split(cases, {c.name: c.name for c in cases})
         is_said = self.model.split and self.options.split  # that this is an imported model's data
