@@ -31,6 +31,8 @@ WIRING = {
 }
 # The parts of `train` and `validate` that belong to the recipe all the same.
 RECIPE_PARTS = ("preprocessing", "inferer", "postprocessing", "key_metric", "additional_metrics")
+# A quick plan of the second release has no `quick`. Its choices were those for this many patches, whatever the epochs.
+QUICK_PATCHES = 2400
 
 
 def with_todays_names(tree: Any) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from monai.bundle import ConfigParser
+
 from rankwise import migrations, owned
 from rankwise.bundle import callers, opening, parser
 from rankwise.core.ranks.job import Job
@@ -11,6 +13,7 @@ from rankwise.core.ranks.seeds import set_seeds
 from rankwise.errors import UserError
 from rankwise.segmentation.data import data
 from rankwise.segmentation.options import Options, models_dir
+from rankwise.segmentation.plan import resuming
 
 
 class Data(data.Data):
@@ -64,9 +67,17 @@ class BundleJob(Job):
         with self.open():
             if self.task == "train":
                 migrations.refuse_old_wiring(config.get())
+                self._fit_to_minutes(config)
             if prepare:
                 prepare()
                 if "active_plan" in config.ref_resolver.resolved_content:  # as `check_properties` leaves it
                     opening.rebuild(config, keep=["options", "job", "data", "planner"])
             set_seeds(self.options.seed)  # the initial weights
             config.get_parsed_content(engine).run()
+
+    def _fit_to_minutes(self, config: ConfigParser) -> None:
+        if not self.hosted and ((earlier := resuming.earlier_budget(self.options)) or self.options.minutes):
+            from rankwise.bundle import minutes
+
+            minutes.apply(self, config, earlier)
+            self.provenance = parser.provenance()

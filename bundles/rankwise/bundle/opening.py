@@ -49,23 +49,23 @@ def _is_no_summary(record: logging.LogRecord) -> bool:
     return record.funcName != "_log_input_summary"
 
 
-def _edit(config: ConfigParser) -> None:
+def put(config: ConfigParser, id: str, value: Any) -> None:
     """Through the tree itself, since assigning through the parser would reset it in the middle of its work."""
+    parent, _, key = id.rpartition("::")
+    holder = config[parent]
+    holder[int(key) if isinstance(holder, list) else key] = value
 
-    def put(id: str, value: Any) -> None:
-        parent, _, key = id.rpartition("::")
-        holder = config[parent]
-        holder[int(key) if isinstance(holder, list) else key] = value
 
+def _edit(config: ConfigParser) -> None:
     migrations.rename_components(config.get())
     options = schema.load("options")["properties"]  # these are read with more care
     for id in parser.overridden_ids():  # fire leaves `--loss#sigmoid false` as text, which would count as true
         if isinstance(text := config.get(id), str) and text in WORDS and id not in options:
-            put(id, WORDS[text])
+            put(config, id, WORDS[text])
     for id, argument in ZOO_IDS.items():
         is_free = argument.rpartition("::")[0] in config and config.get(argument) in (None, "$@preprocessing")
         if config.get(id) is not None and is_free:
-            put(argument, f"@{id}")
+            put(config, argument, f"@{id}")
     for group in (config.get(id) for id in ZOO_IDS if id.endswith(("metric", "metrics"))):
         for metric in group.values() if isinstance(group, dict) else ():
             if isinstance(metric, dict) and "output_transform" in metric and metric.get("_target_") == "MeanIoU":
@@ -74,7 +74,7 @@ def _edit(config: ConfigParser) -> None:
         added = [set(handler) for handler in DEFAULT_MLFLOW_SETTINGS["configs"].values() if isinstance(handler, dict)]  # type: ignore[attr-defined]
         for id in ("train::handlers", "validate::handlers", "handlers"):
             if isinstance(handlers := config.get(id), list):
-                put(id, [one for one in handlers if not (isinstance(one, dict) and set(one) in added)])
+                put(config, id, [one for one in handlers if not (isinstance(one, dict) and set(one) in added)])
     handlers = config.get("validate::handlers")
     for handler in handlers if isinstance(handlers, list) else ():
         if isinstance(handler, dict) and handler.get("trainer") == "@train::trainer":

@@ -52,10 +52,15 @@ def described(config: ConfigParser, id: str) -> Any:
     return {"_expression_": raw, "_value_": value} if isinstance(raw, str) and raw.startswith("$") else value
 
 
+def config_files() -> list[str]:
+    """Those given to `monai.bundle.run`."""
+    files = next((frame.f_locals.get("config_file") for frame in callers("scripts", "run", "run_workflow")), None)
+    return list(ensure_tuple(files)) if files else []
+
+
 def provenance() -> dict[str, Any]:
     """What `rankwise pack` needs to know of a run: its config with overlays and overrides, and where its code lay."""
     config = current()
     tree = {id: value for id, value in (config.get() if config else {}).items() if id != "_meta_"}
-    files = next((frame.f_locals.get("config_file") for frame in callers("scripts", "run", "run_workflow")), None)
-    named = {"config_files": [os.path.basename(file) for file in ensure_tuple(files)]} if files else {}
+    named = {"config_files": [os.path.basename(file) for file in files]} if (files := config_files()) else {}
     return {"config": as_json(tree), "python_path": [os.path.abspath(folder) for folder in sys.path], **named}

@@ -35,12 +35,17 @@ class RunRecord:
 
     def attach(self, engine: Any) -> None:
         if self.job.hosted:
+            engine.add_event_handler(Events.STARTED, self._refuse_minutes)
             notice = "The caller supplies the cases or runs the trainer itself, so this run keeps no checkpoints."
             engine.add_event_handler(Events.STARTED, lambda: logger.warning(notice))
         if world.current().is_leader:
             engine.add_event_handler(Events.STARTED, self._rehearse)
             on_begin(engine, self._write_run)
             on_begin(engine, self._write_plan)
+
+    def _refuse_minutes(self) -> None:
+        if self.job.options.minutes:
+            raise UserError("The caller runs the trainer or supplies its cases, so minutes cannot be kept. Set epochs.")
 
     def _rehearse(self, engine: Any) -> None:
         """Try on one case what only prediction does, and what may turn a case so that the wrong axis is mirrored."""

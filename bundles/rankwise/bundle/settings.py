@@ -73,7 +73,15 @@ def collect(loader: Any, recipe: Settings, components: Settings) -> Settings:
     settings |= {"ema_decay": options.ema_decay or None, "oversample_rare": options.oversample_rare}
     settings["cache_mode"] = "partitioned" if options.cache_mode == "partitioned" else "shared or off"
     settings["pretrained"] = options.pretrained and fingerprint.of_file(Path(options.pretrained), None)[:12]
-    left_out = ("data", "format_version", "chain", "dicom", "unitless_spacing", "unitless_nrrd_spacing")
+    left_out: tuple[str, ...] = (
+        "data",
+        "format_version",
+        "chain",
+        "dicom",
+        "unitless_spacing",
+        "unitless_nrrd_spacing",
+    )
+    left_out += ("quick", "budget")  # they count by what the config makes of them
     settings["plan"] = {key: value for key, value in plan.items() if key not in left_out}
 
     def filled(part: Any) -> Any:

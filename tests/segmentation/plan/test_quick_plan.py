@@ -73,7 +73,8 @@ def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, proba
     config = ConfigParser.load_config_files(harness.configs(quick=True))
     config["options"] = read_options(quick_plan=quick_plan)
     planned = plan(record([side] * 3, [1.0] * 3, 20), quick_plan=quick_plan)
-    config["active_plan"] = replace(planned, data={"cases": cases})
+    chosen = quick.choices(replace(planned, data={"cases": cases}), 2400) if quick_plan else None
+    config["active_plan"] = replace(planned, quick=chosen)
     value = ConfigParser(config).get_parsed_content
     assert value("network_def#filters")[0] == width
     assert value("patch_transforms#0#rotation_prob") == value("patch_transforms#0#scale_prob") == probability

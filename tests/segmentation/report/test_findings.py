@@ -13,6 +13,7 @@ from rankwise.segmentation.data.labels import IGNORED, Labels
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import findings, mistakes, scores, slices
 from rankwise.segmentation.transforms.restore import keep_largest_component
+from segmentation.plan.test_quick_plan import record
 
 AFFINE = np.diag([2.0, 2.0, 2.0, 1.0])
 
@@ -146,3 +147,25 @@ def test_a_poor_run_says_so_alike_on_any_number_of_ranks(dataset, reference_run,
     assert ours and [(one["kind"], one["classes"]) for one in ours] == [(one["kind"], one["classes"]) for one in theirs]
     assert all(one["text"] in job.output for one in ours)
     assert all(text in (tmp_path / "report.html").read_text() for text in ("What holds the score back", "most error"))
+
+
+@pytest.mark.parametrize(("last_loss", "kinds"), [(0.2, ["overfitting"]), (0.9, [])])
+def test_a_score_that_falls_with_the_loss_is_overfitting(last_loss, kinds):
+    validations = [{"mean_dice": value, "epoch": epoch} for epoch, value in enumerate([0.6, 0.8, 0.7], 1)]
+    steps = [{"loss": loss, "epoch": epoch} for epoch, loss in enumerate([1, 0.5, last_loss], 1)]
+    assert [one.kind for one in findings.of_curves(SimpleNamespace(validations=validations, steps=steps), 3)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("dice", "cases", "spacing", "expected"),
+    [
+        (0.4, 30, [1, 1, 3], {"too_small": "lesion (Dice 0.40) is 2.0 voxels across"}),
+        (0.4, 5, [1, 1, 1], {"too_few_cases": "lesion (Dice 0.40) is in 5 of 5 training cases"}),
+        (0.4, 30, None, {}),
+        (0.9, 5, [1, 1, 3], {}),
+    ],
+)
+def test_a_poor_class_gets_its_likely_cause(dice, cases, spacing, expected):
+    plan = Plan("dynunet_ddp", ["MR"], labels_of("lesion"), "RAS", spacing, "cubic", [], [8] * 3, 2, {})
+    told = list(findings.of_classes({"lesion": dice}, [record([50] * 3, [1.0] * 3, 6)] * cases, plan))
+    assert [one.kind for one in told] == list(expected) and all(expected[one.kind] in one.text for one in told)

@@ -288,3 +288,13 @@ def test_scale_measures_ranks_and_concurrent_jobs(recipe, tmp_path):
     fastest = max(found["results"][:3], key=lambda result: result["samples_per_second"])
     assert f"rankwise launch --nproc {fastest['ranks']}" in shown.stdout
     assert harness.files_in(tmp_path) == [".rankwise/scale.json.sha256", "scale.json"]
+
+
+def test_minutes_are_shared_among_the_jobs_and_fitted_once(recipe, tmp_path):
+    flags = recipe | {"epochs": 1, "steps_per_epoch": 1, "global_batch_size": 2, "patch_size": 16, "quick": True}
+    folds(slots=1, folds="0,1", minutes=60, output_dir=tmp_path, **flags).succeed()
+    budget = read_json(tmp_path / "budget.json")
+    assert (budget["minutes"], budget["epochs"]) == (30, 1)
+    assert all(read_json(tmp_path / f"fold_{fold}/models/plan.json")["budget"] == budget for fold in (0, 1))
+    again = folds("--dry_run", slots=2, folds="0,1", minutes=60, output_dir=tmp_path, **flags).succeed()
+    assert again.output.count("--minutes=30") + again.output.count("--minutes 30") == 2

@@ -48,6 +48,7 @@ def folds(
 ) -> None:
     """Cross-validate, or run a list of experiments. Other flags override the bundle's options.
 
+    --minutes is for the whole command, and is fitted once for all folds.
     Run the same command again to continue. It exits with 75 if it was stopped, and with 1 if a job failed.
 
     Args:
@@ -84,9 +85,11 @@ def folds(
         return _run_one(root, job, ranks, deadline)
     planned = _plan(root, base, experiments, folds, check_data=not dry_run)
     if slurm:
+        _share_minutes(root, planned, at_once or len(_work(planned)))
         return _write_job_array(root, planned, ranks or 1, at_once, dry_run)
     work = _work(planned)
     places = _places(work, at_once, ranks)
+    _share_minutes(root, planned, len(places))
     if dry_run:
         return _print_schedule(root, work, places)
     _check_places(root, planned)
@@ -96,6 +99,8 @@ def folds(
         with suppress(UserError):  # there are none
             known = {study.name: study for study in studies.load(root)}
         known |= {study.name: study for study in planned if study.name not in known}
+        for study in planned:
+            known[study.name].turns = study.turns
         studies.save(root, list(known.values()))
         jobs = _run(root, work, places, deadline)
         complete = [s for s in planned if all(jobs[s.job_name(fold)].state == "finished" for fold in s.folds)]
@@ -126,6 +131,14 @@ def _plan(root: Path, base: Study, experiments: Any, chosen: Any, check_data: bo
             raise UserError(f"This data has no fold {unknown[0]}. Set --folds to some of {usable}, or to all.")
         planned.append(study)
     return planned
+
+
+def _share_minutes(root: Path, planned: list[Study], at_once: int) -> None:
+    """A study that has been fitted keeps its share, on whatever slots it goes on."""
+    fitted = [study.name for study in planned if (root / study.name / "budget.json").is_file()]
+    earlier = {study.name: study.turns for study in studies.load(root) if study.name in fitted} if fitted else {}
+    for study in planned:
+        study.turns = earlier.get(study.name, math.ceil(len(_work(planned)) / at_once))
 
 
 def _with_moved_data(root: Path, planned: list[Study], overrides: dict[str, Any]) -> list[Study]:

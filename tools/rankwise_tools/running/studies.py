@@ -14,6 +14,7 @@ from rankwise.files import sha256
 from rankwise.reading import read_json
 from rankwise.text import as_list, quoted
 from rankwise_tools import catalogue
+from rankwise_tools.arguments import number
 from rankwise_tools.results.manifest import FORMAT_VERSION, MANIFEST, read_studies
 from rankwise_tools.running.launch import bundle_command
 
@@ -36,6 +37,7 @@ class Study:
     folds: list[int] = field(default_factory=list)
     held_out: list[dict[str, str | None]] = field(default_factory=list)
     lesions: bool | str = False  # they are scored from the saved masks, so asking later predicts nothing again
+    turns: int = 1  # how many jobs follow each other in a slot, and so share the command's `minutes`
 
     @property
     def can_score(self) -> bool:
@@ -89,6 +91,9 @@ class Study:
 
     def train_command(self, root: Path, fold: int, ranks: int) -> list[str]:
         flags = {**self.overrides, "fold": fold, "output_dir": root / self.job_name(fold)}
+        if "minutes" in flags:
+            flags |= {"minutes": round(number("minutes", flags["minutes"]) / self.turns, 3)}
+            flags |= {"budget_file": root / self.name / "budget.json"}
         return bundle_command(self.configs("train", ranks), flags)
 
     def _source(self, run: Path) -> dict[str, Any]:

@@ -21,6 +21,11 @@ IMPORTED_FIELDS = {"window_placement": "centred", "largest_component": None, "im
 AS_STORED = ("any", "unknown")  # orientations that turn nothing: the training files had several, or nobody has said
 WINNING_OPTIONS = ("global_batch_size", "patch_size", "mirror_axes")  # over the fields of their names
 PRIVATE_DATA = ("planning", "seen")
+PLAINLY_QUICK: dict[str, Any] = {
+    "filters": [8, 16, 64, 128, 128, 128, 128, 128],
+    "optimizer": "torch.optim.AdamW",
+    "augmentation": 1,
+}
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 
 
@@ -57,6 +62,20 @@ class Plan:
     largest_component: list[str] | None = None  # saved post-processing, which the option of this name replaces
     imported: dict[str, Any] | None = None  # where the model came from
     dicom: dict[str, Any] | None = None  # how a study's series become the channels; see `Recipe`
+    quick: dict[str, Any] | None = None  # what `quick.json` leaves to the data; see `quick.choices`
+    budget: dict[str, Any] | None = None  # what `minutes` has chosen
+
+    @property
+    def filters(self) -> list[int]:
+        return list((self.quick or PLAINLY_QUICK)["filters"])
+
+    @property
+    def optimizer(self) -> str:
+        return str((self.quick or PLAINLY_QUICK)["optimizer"])
+
+    @property
+    def augmentation(self) -> float:
+        return (self.quick or PLAINLY_QUICK)["augmentation"]
 
     @property
     def is_as_stored(self) -> bool:
@@ -109,14 +128,14 @@ class Plan:
         return plan
 
     def for_sharing(self) -> "Plan":
-        """Without `planning`, which may hold local paths, and `seen`, which tells whether a scan was trained on."""
-        return replace(self, data={name: value for name, value in self.data.items() if name not in PRIVATE_DATA})
+        """Without `planning`, which may hold local paths, `seen`, which tells who was trained on, and the budget."""
+        data = {name: value for name, value in self.data.items() if name not in PRIVATE_DATA}
+        return replace(self, data=data, budget=None)
 
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         del content["has_weights"]
-        if not self.dicom:
-            del content["dicom"]
+        content = {name: value for name, value in content.items() if value or name not in ("dicom", "quick", "budget")}
         if not self.is_as_stored and all(content[name] == usual for name, usual in IMPORTED_FIELDS.items()):
             content = {name: value for name, value in content.items() if name not in IMPORTED_FIELDS}
             content["format_version"] = 2
@@ -136,6 +155,8 @@ class Plan:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer rankwise. Upgrade rankwise.")
         schema.validate(content, "plan", path)
+        if "budget" in content:
+            schema.validate(content["budget"], "budget", path)
         if version == 1:
             content = migrations.plan_of_format_1(content, Path(path))
         elif "unitless_nrrd_spacing" not in content:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rankwise import migrations
 from rankwise.errors import UserError
 from rankwise.limits import MOST_VALUES
 from rankwise.segmentation.data import checks, headers, recipe, seen, volumes
@@ -15,7 +16,7 @@ from rankwise.segmentation.data.data import Data, Expected, Inspection
 from rankwise.segmentation.data.images import axis_order, read_volume
 from rankwise.segmentation.networks.weights import Weights, read_weights
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import chain, finetuning, mirroring, naming, presets, resuming, storage, trust
+from rankwise.segmentation.plan import chain, finetuning, mirroring, naming, presets, quick, resuming, storage, trust
 from rankwise.segmentation.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Planner:
             self.data = Data(data.options, data.kind, data.for_inference, data.given, lambda: self.expected)
         self.rules = rules
         self.task = task
+        self.budget: dict[str, Any] | None = None  # set by `minutes`
         self._plan: Plan | None = None
         self._is_stand_in = False
         self._is_prepared = False
@@ -142,9 +144,10 @@ class Planner:
         inputs = resuming.inputs_of(options, self.rules, self.data.checked)
         source = Plan.beside(options.pretrained, trusts(options, options.pretrained)) if options.pretrained else None
         may_resume = options.output_dir and options.resume != "never" and self.data.given[0] is None
+        saved = resuming.saved_plan(options) if may_resume else None
         if options.plan:
             plan = self._with_pretrained(self._from_file(), source)
-        elif may_resume and (saved := resuming.saved_plan(options)):
+        elif saved:
             plan, inputs = saved, resuming.unchanged_inputs(saved, inputs, options.output_dir)
         else:
             plan = self._from_data(self.data.checked)
@@ -155,7 +158,18 @@ class Planner:
             presets.check_network(options.preset, plan.network, options.pretrained if source else options.plan)
         plan = plan.with_options(vars(options))
         data = {**self._describe_data(plan), "planning": {"inputs": inputs, "network": plan.network}}
-        return replace(plan, has_weights=source is not None, data=data, dicom=recipe.for_plan(self.data.listing))
+        plan = replace(plan, has_weights=source is not None, data=data, dicom=recipe.for_plan(self.data.listing))
+        return replace(plan, quick=self._quick(plan, saved), budget=self.budget)
+
+    def _quick(self, plan: Plan, saved: Plan | None) -> dict[str, Any] | None:
+        """A run keeps what it began with, however far it is extended."""
+        options, batch = self.options, plan.global_batch_size
+        if not options.quick_plan or "feature_size" in plan.network:
+            return None
+        if saved:
+            return saved.quick or quick.choices(plan, migrations.QUICK_PATCHES)
+        each = len(self.data.training) if options.steps_per_epoch == "auto" else options.steps_per_epoch * batch
+        return plan.quick or quick.choices(plan, options.epochs * each)
 
     def _for_prediction(self) -> Plan:
         plan = self._from_file().with_options(vars(self.options))

@@ -1,28 +1,49 @@
 """`quick_plan`: a spacing at which a small patch sees much of the case, and the thinnest class is still resolved."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rankwise.segmentation.data.survey import Record
+from rankwise.segmentation.plan.plan import PLAINLY_QUICK, Plan
 
 # Until a patch holds this share of a median case, voxels grow, as long as so many lie across the thinnest class.
 SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (0.15, 3))
 # A flat patch's network is laid out as for slices this much thicker, so its costly first stages work within the slice.
 SLICES_TAKEN_THICKER = 3
+SMALL_PATCH_VOXELS = 200_000  # so that more memory does not take a large case's residual blocks away
+WIDE_FILTERS = [16, 32, 48, 64, 96, 96, 96, 96]
+# A run that takes no more patches than this from a large case ends before it has learnt the cases as they are.
+PATCHES_TO_LEARN_A_CASE = 24
+
+
+def choices(plan: Plan, patches: int) -> dict[str, Any]:
+    """The plan's `quick`, for a run that trains on so many `patches` in all.
+
+    First stages are wider where they are cheap, as within slices, or have much to tell apart, as in large cases,
+    which are those with residual blocks. Muon moves only layers of 16 channels or more, so it goes with the latter.
+    """
+    is_large = bool(plan.network.get("res_block"))
+    is_wide = (is_large or plan.thick_axis is not None) and not plan.network["_target_"].endswith("MedNeXt")
+    chosen = PLAINLY_QUICK | ({"filters": WIDE_FILTERS} if is_wide else {})
+    if is_large:
+        is_learnt = patches > PATCHES_TO_LEARN_A_CASE * plan.data["cases"]
+        chosen |= {"optimizer": "rankwise.Muon", "augmentation": int(is_learnt)}
+    return chosen
 
 
 def without_blanks(records: Sequence[Record]) -> list[Record]:
     return [replace(record, cropped_shape=record.filled_shape or record.cropped_shape) for record in records]
 
 
-def thinnest_mm(records: Sequence[Record]) -> np.ndarray:
+def thinnest_mm(records: Sequence[Record], values: Collection[int] | None = None) -> np.ndarray:
     """Along each axis, the least of the label values' thicknesses: the mean length of its runs, in a median case."""
     found: dict[int, list[np.ndarray]] = {}
     for record in records:
         for value, voxels, runs in zip(record.label_values or (), record.label_voxels, record.label_runs, strict=False):
-            if voxels:
+            if voxels and (values is None or value in values):
                 found.setdefault(value, []).append(voxels / np.array(runs) * record.spacing)
     return np.min([np.median(cases, axis=0) for cases in found.values()], axis=0) if found else np.zeros(3)
 
@@ -36,9 +57,11 @@ def _median_extent(records: Sequence[Record]) -> np.ndarray:
 
 
 def are_large(records: Sequence[Record], patch_voxels: int) -> bool:
-    """Whether a patch holds too little of a median case at the median spacing."""
+    """Whether a small patch holds too little of a median case at the median spacing."""
     share = SHARES_AND_VOXELS_ACROSS[0][0]
-    return bool(patch_voxels < share * (_median_extent(records) / median_spacing(records)).prod())
+    return bool(
+        min(patch_voxels, SMALL_PATCH_VOXELS) < share * (_median_extent(records) / median_spacing(records)).prod()
+    )
 
 
 def spacing(records: Sequence[Record], patch_voxels: int, slice_axis: int | None = None) -> np.ndarray:

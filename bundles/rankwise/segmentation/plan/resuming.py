@@ -37,6 +37,20 @@ def saved_plan(options: Options) -> Plan | None:
     return Plan.from_json(content, path) if content else None
 
 
+def earlier_budget(options: Options) -> dict[str, Any] | None:
+    """The fit to `minutes` that holds: that of the run which goes on, or of the option `plan`. All ranks must ask."""
+    if options.output_dir and options.resume != "never" and (saved := saved_plan(options)):
+        before = saved.budget and saved.budget["minutes"]
+        if options.minutes not in (None, before):
+            raise UserError(
+                f"Cannot continue the run in {options.output_dir}: minutes was {json.dumps(before)} and is now "
+                f"{options.minutes:g}. Change that back, or choose another output_dir. More --epochs extend a run."
+            )
+        return saved.budget
+    budget = options.plan and Plan.from_json(read_json(Path(options.plan)), Path(options.plan)).budget
+    return budget if budget and options.minutes in (None, budget["minutes"]) else None
+
+
 def _read(run: Path, path: Path) -> dict[str, Any] | None:
     checkpoints = sorted(run.glob(f"checkpoints/step_{'[0-9]' * 9}.pt"), reverse=True)
     if not (checkpoints and int(checkpoints[0].stem.removeprefix("step_")) and path.is_file()):

@@ -8,10 +8,13 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from rankwise.segmentation.data.survey import Record
 from rankwise.segmentation.options import Options
+from rankwise.segmentation.plan import quick
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.report.mistakes import FAR_MM, Case
@@ -32,6 +35,8 @@ SIDES = ("left", "lt", "l", "right", "rt", "r")
 # Of all that the loss has fallen, the share in its last quarter that shows a run to be unfinished.
 LATE_FALL_SHARE = 0.03
 LEAST_STEPS = 40
+# A class under this Dice gets a cause, if it is in fewer training cases or fewer voxels across than these.
+POOR_DICE, FEW_CASES, FEW_VOXELS = 0.7, 20, 4
 MOST_NAMES = 4
 WIDER_VIEW = "a larger --patch_size, so that the network sees where in the body it is"
 
@@ -204,8 +209,48 @@ def of_curves(run: Run, epochs: int) -> list[Finding]:
     dice = [(record["mean_dice"], record["epoch"]) for record in run.validations if record.get("mean_dice") is not None]
     losses = [step["loss"] for step in run.steps if step["loss"] is not None]
     text = _rising_dice(dice) if len(dice) > 1 else _falling_loss(losses)
-    remedy = f"The same command with --epochs {2 * epochs} trains on from here."
-    return [Finding("still_rising", [], text, remedy)] if text else []
+    if text:
+        remedy = f"The same command with --epochs {2 * epochs} trains on from here."
+        return [Finding("still_rising", [], text, remedy)]
+    if dice and (best := max(dice))[0] - dice[-1][0] >= 2 * NOTABLE_DICE and _has_fallen(run.steps, best[1]):
+        text = f"The model overfits: mean Dice fell from {best[0]:.3f} after epoch {best[1]} to {dice[-1][0]:.3f}, "
+        text += "while the training loss went on falling."
+        remedy = "model.pt has the best epoch. Label more cases, add --extra_transforms, or train for less time."
+        return [Finding("overfitting", [], text, remedy)]
+    return []
+
+
+def _has_fallen(steps: Sequence[Mapping[str, Any]], epoch: int) -> bool:
+    """Whether the last epoch's loss is lower than this one's."""
+    then, now = (
+        [s["loss"] for s in steps if s["epoch"] == at and s["loss"] is not None] for at in (epoch, steps[-1]["epoch"])
+    )
+    return bool(then and now and statistics.fmean(now) < statistics.fmean(then))
+
+
+def of_classes(dice: Mapping[str, float | None], records: Sequence[Record], plan: Plan) -> Iterator[Finding]:
+    """Why a class with a poor `dice` may be hard to learn from the training cases' `records`."""
+    assert plan.labels is not None
+    axes = ["RLAPSI".index(code) // 2 for code in ("RAS" if plan.is_as_stored else plan.orientation)]
+    small, few = {}, {}
+    for name, values in plan.labels.classes.items():
+        having = [record for record in records if {*values} & {*(record.label_values or ())}]
+        if (score := dice.get(name)) is None or score >= POOR_DICE or not having:
+            continue
+        if len(having) < FEW_CASES:
+            few[name] = f"{name} (Dice {score:.2f}) is in {len(having)}"
+        own, thickness = quick.median_spacing(having)[axes], quick.thinnest_mm(having, values)[axes]
+        planned = np.array([side or usual for side, usual in zip(plan.spacing or own, own, strict=True)])
+        if (across := (thickness / planned)[planned > 1.1 * own]).size and across.min() < FEW_VOXELS:
+            small[name] = f"{name} (Dice {score:.2f}) is {across.min():.1f} voxels across"
+    if small:
+        text = f"Too small at the spacing {plan.spacing_text}, which is coarser than the scans': "
+        text += f"{_listed([*small.values()])}."
+        remedy = "More --minutes buy a finer spacing; so does --quick_plan false, or a --plan with your own."
+        yield Finding("too_small", list(small), text, remedy)
+    if few:
+        text = f"Too few cases: {_listed([*few.values()])} of {counted(len(records), 'training case')}."
+        yield Finding("too_few_cases", list(few), text, "Label more, or start from a like model with --pretrained.")
 
 
 def _rising_dice(dice: Sequence[tuple[float, int]]) -> str | None:

@@ -129,6 +129,9 @@ class Reporter:
         found = findings.of_cases(getattr(self.validator.state, "mistakes", []), self.validator.plan, options)
         if is_last := state.epoch == state.max_epochs:
             found += findings.of_curves(Run(self.output_dir), state.max_epochs)
+            data, dice = self.validator.planner.data, self.validator.state.summary.get("dice", {})
+            trained = [data.checked.records[name] for name in map(data.name_of, trainer.loader.dataset.data) if name]
+            found += findings.of_classes(dice, trained, self.validator.plan)
         if (subjects := [(finding.kind, finding.classes) for finding in found]) != self.said or is_last:
             findings.log(found)
         self.said = subjects

@@ -1,0 +1,114 @@
+"""`minutes`. Where a choice is checked, the trials really run, but their times are replaced by known ones."""
+
+import json
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+import harness
+from harness import losses
+from rankwise.segmentation.plan.budget import Cost, schedule
+from rankwise_tools.arguments import as_flags
+
+
+def test_a_schedule_fills_its_time_and_keeps_what_is_given():
+    draw = random.Random(0)
+    for _ in range(2000):
+        step, seconds = 10 ** draw.uniform(-2, 1), 10 ** draw.uniform(2, 4.5)
+        cost = Cost(step, seconds * draw.uniform(0, 0.2) ** 2)
+        if cost.steps(seconds) < 400:
+            continue
+        given = {name: draw.randint(10, 20) for name in (draw.choice(["epochs", "steps_per_epoch", None]),) if name}
+        given |= {"val_interval": draw.randint(5, 30)} if draw.random() < 0.3 else {}
+        fitted = schedule(cost, seconds, 10**9, given, 1)
+        validations = math.ceil(fitted["epochs"] / fitted["val_interval"])
+        taken = fitted["epochs"] * fitted["steps_per_epoch"] * step + validations * cost.validation
+        assert 0.9 * seconds < taken <= 1.001 * seconds and fitted.items() >= given.items()
+
+
+def test_a_schedule_is_no_longer_than_the_recipes_and_has_room_for_batch_scale():
+    assert schedule(Cost(0.1, 1), 10**6, 5000, {}, 1) == {"epochs": 50, "steps_per_epoch": 100, "val_interval": 13}
+    assert schedule(Cost(1, 50), 150, 5000, {}, 4) == {"epochs": 25, "steps_per_epoch": 4, "val_interval": 25}
+
+
+def with_known_times(words, step_seconds):
+    """A step of each recipe takes three times as long as one of the recipe before it."""
+    from rankwise.bundle import minutes, trial
+
+    estimate, time_steps, tried = trial.estimate, trial.time_steps, {}
+
+    def known(config, _):
+        time_steps(config, 0)
+        return tried.setdefault(config.get_parsed_content("options").gpu_memory_gb, step_seconds * 3 ** len(tried))
+
+    trial.time_steps, trial.estimate = known, lambda *given: replace(estimate(*given), validation=1, caching=0)
+    minutes.Fitting._passed = lambda _: 0
+    harness.bundle_main(words)
+
+
+def fitted(data, output, step_seconds, bundle="dynunet_ddp", ranks=1, overlay=None, **flags):
+    files = harness.configs(bundle=bundle, overlay=overlay)
+    flags = {"dataset_dir": data, "output_dir": output, "precision": "fp32", **flags}
+    words = ["run", f"--config_file={files!r}", *as_flags(flags)]
+    return replace(harness.start_ranks(with_known_times, words, step_seconds, ranks=ranks), folder=output).wait()
+
+
+def plan_of(run):
+    return json.loads((run / "models/plan.json").read_text())
+
+
+def options_of(run):
+    return json.loads((run / "run.json").read_text())["options"]
+
+
+NARROW = harness.TINY_NETWORK | {"patch_size": [16, 16, 16]}
+
+
+def test_a_fitted_run_is_the_same_after_a_resume_and_on_two_ranks(dataset, tmp_path):
+    stop = harness.mishap("SIGTERM", 7, tmp_path)
+    first = fitted(dataset, tmp_path / "first", 0.5, minutes=1.2, overlay=NARROW | stop, **{"optimizer#eps": 1e-6})
+    assert len(losses(first.folder)) == 7, first.output  # so no trial has met the user's handler
+    budget = plan_of(first.folder)["budget"]
+    assert budget == {"minutes": 1.2, "recipe": "tiny", "epochs": 62, "steps_per_epoch": 2, "val_interval": 21}
+    assert f"the tiny recipe, with spacing {plan_of(first.folder)['spacing']}, patch [16, 16, 16]" in first.output
+    optimizer = json.loads((first.folder / "run.json").read_text())["config"]["optimizer"]
+    assert (optimizer["eps"], optimizer["betas"]) == (1e-6, [0.9, 0.95])
+
+    def again(name, **flags):
+        return harness.start("train", dataset, tmp_path / name, overlay=NARROW, **{"optimizer#eps": 1e-6}, **flags)
+
+    assert "minutes was 1.2 and is now 5" in again("first", minutes=5).wait().error
+    plan, shorter = first.folder / "models/plan.json", {"precision": "fp32", "val_interval": 62}
+    resumed = again("first", minutes=1.2, **shorter).succeed()
+    other = again("other", plan=plan, ranks=2, **shorter).succeed()
+    assert len(losses(resumed.folder)) == 124 and plan_of(other.folder)["budget"] == budget
+    assert losses(other.folder)[:12] == pytest.approx(losses(resumed.folder)[:12], rel=1e-3)
+
+
+@pytest.mark.parametrize(("minutes", "recipe"), [(60, "small"), (10**6, "full")])
+def test_more_time_buys_a_costlier_recipe(dataset, tmp_path, minutes, recipe):
+    stop = harness.mishap("SIGTERM", 1, tmp_path)
+    run = fitted(dataset, tmp_path / "run", 1, minutes=minutes, overlay=NARROW | stop)
+    options = options_of(run.folder)
+    assert plan_of(run.folder)["budget"]["recipe"] == recipe, run.output
+    if recipe == "full":
+        assert (options["epochs"], options["steps_per_epoch"], options["learning_rate"]) == (1000, 250, 0.01)
+    else:
+        assert 0.95 * 3600 < 3 * options["epochs"] * options["steps_per_epoch"] < 3600
+
+
+def test_too_little_time_is_refused_with_enough(dataset, tmp_path):
+    job = fitted(dataset, tmp_path / "run", 6, minutes=2, overlay=NARROW)
+    assert "100 steps 600 s" in job.error and "--minutes 12.8 or more" in job.error and not losses(job.folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bundle", ["swin_unetr_btcv", "swin_unetr_pretrain"])
+def test_swin_bundles_take_minutes_too(dataset, tmp_path, bundle):
+    data = dataset / "imagesTr" if "pretrain" in bundle else dataset
+    small = {"patch_size": "64,32,32", "epochs": 1, "steps_per_epoch": 2, "global_batch_size": 2}
+    run = fitted(data, tmp_path / "run", 20, bundle, minutes=1, **small).succeed().folder
+    assert plan_of(run)["budget"]["recipe"] == "small" and plan_of(run)["network"]["feature_size"] == 12
+    assert len(losses(run)) == 2
