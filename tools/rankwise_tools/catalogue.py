@@ -1,5 +1,6 @@
 """Finding the bundles, in a checkout or in an installed wheel."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import rankwise
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise_tools.arguments import switch
+from rankwise_tools.terminal import typed
 
 OVERLAY = "rankwise.json"
 TASKS = {
@@ -43,6 +45,14 @@ def is_ours(config: Path) -> bool:
     return config.is_file() and b'"rankwise.read_options"' in config.read_bytes()
 
 
+def paths_in(value: Any) -> list[Path]:
+    """One path, a list, or several with commas between them."""
+    if isinstance(value, list | tuple):
+        return [Path(part).expanduser() for part in value]
+    parts = [] if not value else [value] if os.path.exists(os.path.expanduser(str(value))) else str(value).split(",")
+    return [Path(str(part)).expanduser() for part in parts if part]
+
+
 def config_files(
     bundle: str, task: str = "train", quick: Any = False, overlay: Any = None, ranks: int = 1
 ) -> list[str]:
@@ -60,8 +70,7 @@ def config_files(
         files.insert(1, folder / OVERLAY)
     if switch("quick", quick) and task != "inference":
         files.append(folder / "quick.json")
-    if overlay:
-        files += [Path(part).absolute() for part in ([overlay] if Path(overlay).is_file() else overlay.split(","))]
+    files += [path.absolute() for path in paths_in(overlay)]
     for file in files:
         if not file.is_file():
             raise UserError(f"The config {file} does not exist. Check the bundle, --task and --overlay.")
@@ -70,15 +79,22 @@ def config_files(
     return [str(file) for file in files]
 
 
-def list_bundles() -> None:
+def list_bundles() -> dict[str, Path]:
     """List the bundles that come with rankwise."""
     for name, folder in shipped().items():
         metadata = read_json(folder / "configs" / "metadata.json")
         print(f"{name:<22}{metadata['description']}\n{'':<22}{folder}")
+    print("Next: rankwise train DATA --bundle NAME")
+    return shipped()
 
 
-def copy(bundle: str, dir: str) -> None:
-    """Copy a bundle to the folder DIR, which must be new or empty."""
+def copy(bundle: str, dir: str) -> Path:
+    """Copy a bundle, to edit it.
+
+    Args:
+        bundle: a bundle's name or folder.
+        dir: the copy's folder, which must be new or empty.
+    """
     target = Path(dir)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(
@@ -86,4 +102,6 @@ def copy(bundle: str, dir: str) -> None:
         )
     ignore = shutil.ignore_patterns("__pycache__", "eval")
     shutil.copytree(find(bundle), target, ignore=ignore, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    print(f"Copied {bundle} to {target}.")
+    print(f"Copied {bundle} to {target}. Its recipe is {config_file(target, 'train.json')}.")
+    print(f"Next: {typed('train', 'DATA', '--bundle', dir)}")
+    return target.absolute()

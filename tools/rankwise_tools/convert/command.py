@@ -38,8 +38,7 @@ def convert(
     group_pattern: Any = None,
     num_workers: Any = None,
     dry_run: Any = False,
-    **unknown: Any,
-) -> None:
+) -> Path | None:
     """Make a dataset in nnU-Net's layout from DICOM, mask files, Slicer's segmentations or BIDS.
 
     The source is never changed, and a second run does only what is left. The exit status is 1 if a case failed.
@@ -57,10 +56,10 @@ def convert(
         num_workers: how many cases to convert at once; left out, one for each core, up to 8.
         dry_run: show the cases, series and structures, and write nothing.
     """
-    if unknown:
-        raise UserError(f"convert has no flag --{next(iter(unknown))}. See rankwise convert --help.")
     if missing := [name for name in LIBRARIES if not find_spec(name)]:
-        raise UserError(f"convert needs {missing[0]}. In rankwise's folder, run: pip install '.[formats]'")
+        raise UserError(
+            f"convert needs {missing[0]}. Install rankwise with its extra formats, as in: pip install '.[formats]'"
+        )
     import rankwise.segmentation.dicom  # noqa: F401  (before anything imports pydicom)
     from rankwise_tools.convert import conversion
 
@@ -83,3 +82,4 @@ def convert(
         workers=min(cores, MOST_WORKERS) if num_workers is None else count("num_workers", num_workers),
     )
     (conversion.show if is_dry else conversion.run)(request)
+    return None if is_dry else Path(folder).absolute()

@@ -15,6 +15,7 @@ from rankwise.core.cache.entries import ENTRY_SUFFIX, NOTE_SUFFIX, PREFIX, Store
 from rankwise.errors import UserError
 from rankwise.files import PARTIAL_SUFFIX, size_text
 from rankwise_tools.arguments import number, switch
+from rankwise_tools.terminal import typed
 
 DAY_SECONDS = 86_400
 # A writer or a lock that has been idle for this long is dead, and so is a job that has read nothing for this long.
@@ -122,6 +123,7 @@ def _build(data: Any, bundle: str | None, quick: Any, overlay: Any, overrides: d
 def cache(
     action: str = "list",
     data: Any = None,
+    *,
     cache_dir: Any = None,
     cases: Any = False,
     older_than_days: Any = None,
@@ -130,8 +132,8 @@ def cache(
     quick: Any = False,
     overlay: Any = None,
     **overrides: Any,
-) -> None:
-    """`list` what the cache holds, `build DATA` ahead of training, or `prune` it. Pruning is safe while jobs run.
+) -> dict[str, Any]:
+    """List what the cache holds, build it ahead of training, or prune it. Pruning is safe while jobs run.
 
     Args:
         action: list, build or prune. With no limit, prune removes only what killed jobs left, and stale notes.
@@ -160,3 +162,8 @@ def cache(
         _prune(Store(cache_dir), *(float("inf") if v is None else number(name, v) for name, v in limits.items()))
     else:
         _list(Store(cache_dir), switch("cases", cases))
+    if action != "prune":
+        place = ["--cache_dir", cache_dir] if cache_dir else []
+        print("Next:", typed(*(["train", data] if data else ["cache", "prune", "--older_than_days", 30]), *place))
+    entries = _of_kind(list(_files((store := Store(cache_dir)).folder)), ENTRY_SUFFIX)
+    return {"cache_dir": Path(store.cache_dir), "cases": len(entries), "bytes": sum(entry.size for entry in entries)}

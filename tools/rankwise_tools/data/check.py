@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,8 +24,10 @@ from rankwise.segmentation.plan import chain
 from rankwise.segmentation.plan.build import check_patch_size
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.wording import counted
+from rankwise_tools.arguments import as_flags, switch
 from rankwise_tools.data.erasure import erasures
 from rankwise_tools.data.rehearsal import rehearse
+from rankwise_tools.terminal import typed
 
 Rows = Iterator[tuple[str, str]]
 
@@ -126,11 +127,10 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
 
 def check(
     data: str, bundle: str | None = None, quick: Any = False, overlay: Any = None, output: Any = None, **overrides: Any
-) -> None:
-    """Read a dataset as training would. List all its problems, then its summary, plan and cache.
+) -> dict[str, Any]:
+    """List a dataset's problems, and show its plan. It is read as training would read it.
 
     The exit status is 1 if there are errors.
-    Other flags, such as --datalist, --fold or --cache_dir, override the bundle's options.
 
     Args:
         data: the dataset's folder.
@@ -162,11 +162,20 @@ def check(
         print(*(f"  {name:<19}{text}" for name, text in rows), sep="\n")
     print(f"\nErrors: {len(errors)}. Warnings: {len(problems) - len(errors)}.")
     if errors or plan is None:
-        sys.exit(1)
+        raise UserError(f"The data cannot be trained on as it is. {errors[0] if errors else 'It gives no plan.'}")
     if output:
         plan = replace(plan, data={key: value for key, value in plan.data.items() if key != "seen"})  # it is untrained
         owned.write(Path(output), plan.text().encode(errors="surrogateescape"))
         print(f"The plan is in {output}.")
+    chosen = {"bundle": bundle or (plan.bundle != "dynunet_ddp" and plan.bundle), "overlay": overlay, "plan": output}
+    flags = {name: value for name, value in chosen.items() if value} | overrides
+    print(f"Next: {typed('train', data, *as_flags(flags), *['--quick'] * switch('quick', quick))}")
+    warnings = [str(problem) for problem in problems]
+    return {
+        "warnings": warnings,
+        "plan": plan,
+        **{title.lower(): dict(rows) for title, rows in sections.items() if title != "Plan"},
+    }
 
 
 def _is_plan(path: Path) -> bool:

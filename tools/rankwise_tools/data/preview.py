@@ -16,6 +16,7 @@ from rankwise.segmentation.report.page import Html, tag
 from rankwise_tools.arguments import count
 from rankwise_tools.data import patches as training
 from rankwise_tools.data.rehearsal import rehearse
+from rankwise_tools.terminal import typed
 
 FILE = "preview.html"
 HOW_TO_READ = (
@@ -36,10 +37,8 @@ def preview(
     output: Any = None,
     output_dir: Any = None,
     **overrides: Any,
-) -> None:
-    """Write a page of training's first patches with their labels, before and after augmentation.
-
-    Other flags, such as --datalist, --fold or --seed, override the bundle's options.
+) -> Path:
+    """Draw training's first patches with their labels, before and after augmentation.
 
     Args:
         bundle: a bundle's name or folder.
@@ -71,6 +70,8 @@ def preview(
     notes = (tag("p", note) for note in HOW_TO_READ)
     page.write(path, f"Training patches of {plan.bundle}", *notes, about, tag("div", keys, kind="sticky"), *figures)
     print(f"Wrote {path}. It holds patients' images.")
+    print(f"Next: open it in a browser, then {typed('train', dataset_dir or 'DATA', '--bundle', bundle)}")
+    return path.absolute()
 
 
 def _settings(plan: Plan) -> Iterator[list[str]]:

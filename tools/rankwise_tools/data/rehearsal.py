@@ -44,6 +44,7 @@ def rehearse(
     values = {name: _value(name, as_override(name, typed)) for name, typed in overrides.items()}
     datalist = overrides.get("datalist") if isinstance(overrides.get("datalist"), str) else None
     files = catalogue.config_files(bundle or guess_bundle(data, datalist), "train", quick, overlay)
+    values["logging_file"] = False  # it would replace the handlers of a program that calls us
     values["resume"] = "never"  # the plan is made from the data, whatever run lies in output_dir
     values |= {"device": "cpu"} | ({"dataset_dir": quoted(os.path.abspath(os.path.expanduser(data)))} if data else {})
     for name in ("monai.bundle.scripts", "monai.bundle.workflows"):  # they would list their arguments

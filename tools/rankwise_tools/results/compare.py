@@ -1,6 +1,7 @@
 """`rankwise compare`: whether one method is better than another, with intervals and tests."""
 
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,10 @@ def compare(
     dataset_dir: Any = None,
     datalist: Any = None,
     output_dir: Any = None,
-) -> None:
-    """By class: each one's mean with its 95% interval, and its paired difference from the first, with a p-value.
+) -> list[dict[str, Any]]:
+    """Compare the scores of runs, with intervals and p-values.
+
+    By class, each has its mean with the 95% interval, and its paired difference from the first.
 
     Args:
         runs: the output_dir of a training run, an evaluation or `rankwise folds`, or a table such as cases.csv.
@@ -65,6 +68,7 @@ def compare(
         _write(Path(output_dir).expanduser(), lines, text, caption=" ".join(notes))
     else:
         print("With --output_dir, this is also written as CSV, LaTeX and a plot.")
+    return [asdict(line) for line in lines]
 
 
 def _words(value: Any) -> list[str]:

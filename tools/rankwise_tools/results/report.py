@@ -13,8 +13,8 @@ from rankwise_tools.results.manifest import MANIFEST
 from rankwise_tools.terminal import as_text
 
 
-def report(*runs: str, output: Any = None) -> None:
-    """Write RUN/report.html. Given several runs, or the output_dir of `rankwise folds`, compare them.
+def report(*runs: str, output: Any = None) -> Path:
+    """Write a run's report as a web page. Given several runs, or the output_dir of `rankwise folds`, compare them.
 
     Args:
         runs: output folders of training or evaluation.
@@ -34,7 +34,8 @@ def report(*runs: str, output: Any = None) -> None:
             print(as_text(*compare(folders, path, given[0] if len(given) == 1 else None)))
     except OSError as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Pass --output with another file.") from error
-    print(f"Wrote {path}.")
+    print(f"Wrote {path}.\nNext: open it in a browser.")
+    return path.absolute()
 
 
 def _runs_in(folder: Path) -> list[Path]:

@@ -27,9 +27,10 @@ from rankwise.segmentation.report.predictions import labels_of
 from rankwise.segmentation.report.table import Row, read_table, refuse_foreign_table, table_text, write_table
 from rankwise.wording import counted
 from rankwise_tools.arguments import lesion_rule, number
+from rankwise_tools.outcomes import Scores
 from rankwise_tools.results import tables
 from rankwise_tools.results.masks import Pair, for_each, score_pairs
-from rankwise_tools.terminal import as_text
+from rankwise_tools.terminal import as_text, typed
 
 
 def score(
@@ -43,7 +44,7 @@ def score(
     label_coding: Any = None,
     tolerance_mm: Any = scores.SURFACE_TOLERANCE_MM,
     lesions: Any = False,
-) -> None:
+) -> Scores:
     """Score a folder of masks against another. Files are paired by name.
 
     Args:
@@ -101,6 +102,9 @@ def score(
     if left := len(true) - len(pairs):
         asked = "--cases" if cases else "that evaluation"
         print(f"{counted(left, 'label is', 'labels are')} not among the cases of {asked}.", file=sys.stderr)
+    if output:
+        print(f"Each case is in {output}.\nNext: {typed('compare', output, 'ANOTHER_TABLE')}")
+    return Scores.of(rows, Path(output).expanduser().absolute() if output else None)
 
 
 def _write(path: Path, rows: list[Row]) -> None:

@@ -53,7 +53,7 @@ def _of_folder(folder: Path) -> Scored:
     if not run.rows:
         raise UserError(
             f"{folder} holds no scores: it has no cases.csv, and no validation of a training run. Let it finish, or "
-            "score its model with `rankwise launch BUNDLE --task evaluate`."
+            "score its model with `rankwise evaluate RUN DATA`."
         )
     return Scored(
         folder, f"the validation of {folder} after epoch {run.validation.get('epoch')}", run.rows, run.patients

@@ -183,8 +183,8 @@ class Overlay:
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def adopt(bundle: str) -> None:
-    """Write BUNDLE/configs/rankwise.json, with which a bundle trains alike on any number of ranks, and resumes.
+def adopt(bundle: str) -> Path:
+    """Let a bundle of your own train alike on any number of ranks, and resume. It writes configs/rankwise.json.
 
     Args:
         bundle: the folder of a bundle that follows the model zoo's conventions. None of its files is changed.
@@ -208,5 +208,5 @@ def adopt(bundle: str) -> None:
         raise UserError(f"{path} exists, and is not what would be written now. Move it away, and adopt again.")
     write_text(path, overlay.text())
     print(f"Wrote {path}.", *(f"  {note}" for note in overlay.notes), sep="\n")
-    if not obstacles:
-        print(f"Next: rankwise launch {shlex.quote(bundle)} --nproc 2 --output_dir RUN")
+    print(f"Next: rankwise launch {shlex.quote(bundle)} --nproc {1 if obstacles else 2} --output_dir RUN")
+    return path

@@ -1,19 +1,19 @@
 """A first run that needs no data."""
 
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from rankwise_tools import catalogue
 from rankwise_tools.data import phantoms
-from rankwise_tools.running.launch import bundle_command, gpu_count, run_ranks
+from rankwise_tools.running.launch import bundle_command, gpu_count, run_job
+from rankwise_tools.terminal import close, typed
 
 RANKS = 2
 
 
-def demo(output_dir: str | None = None) -> None:
-    """Train `dynunet_ddp` on generated phantoms with two ranks, evaluate it, and predict.
+def demo(output_dir: str | None = None) -> Path:
+    """Train, evaluate and predict on generated phantoms, with two ranks.
 
     Args:
         output_dir: left out, a new temporary folder.
@@ -32,7 +32,7 @@ def demo(output_dir: str | None = None) -> None:
         print(f"\n=== {task} ===", flush=True)
         overrides |= {"output_dir": root / task, "cache_dir": root / "cache", "device": device}
         configs = catalogue.config_files("dynunet_ddp", task, quick=task == "train", ranks=RANKS)
-        if code := run_ranks(bundle_command(configs, overrides), RANKS):
-            sys.exit(code)
-    print(f"\nThe run is in {root / 'train'}, its scores in {root / 'evaluate' / 'cases.csv'},")
-    print(f"and the predictions in {root / 'inference'}.")
+        run_job(bundle_command(configs, overrides), RANKS)
+    files = {"Run": root / "train", "Scores": root / "evaluate" / "cases.csv", "Masks": root / "inference"}
+    close("Training, evaluation and prediction work here.", files, [typed("fetch", "Task04_Hippocampus")])
+    return root

@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.core.ranks.heartbeat import EXIT_STOPPED, STOP_SIGNALS
+from rankwise_tools.running.launch import on_stop_signals
 from rankwise_tools.running.slots import Slot
 
 PROGRESS_SECONDS = 60.0
@@ -74,24 +74,22 @@ class Queue:
 
     def run(self, jobs: Sequence[Job]) -> None:
         waiting, shown = deque(jobs), time.monotonic()
-        previous = {number: signal.signal(number, lambda *_: setattr(self, "deadline", 0)) for number in STOP_SIGNALS}
-        try:
-            while (self.running or waiting) and not self.is_stopping:
-                for place, slot in enumerate(self.slots):
-                    self._look_at(place)
-                    if waiting and place not in self.running and not self.is_stopping:
-                        _say(f"{waiting[0].name} starts on {slot}. Its log is {waiting[0].log}.")
-                        self._advance(place, waiting.popleft())
-                if time.monotonic() - shown > PROGRESS_SECONDS:
-                    shown = time.monotonic()
-                    for job, _ in self.running.values():
-                        print(f"{job.name}: {last_words(job.log) or 'starting'}", flush=True)
-                time.sleep(0.1)
-        finally:
-            self.deadline = 0
-            finish([process for _, process in self.running.values()])
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        with on_stop_signals(lambda _: setattr(self, "deadline", 0)):
+            try:
+                while (self.running or waiting) and not self.is_stopping:
+                    for place, slot in enumerate(self.slots):
+                        self._look_at(place)
+                        if waiting and place not in self.running and not self.is_stopping:
+                            _say(f"{waiting[0].name} starts on {slot}. Its log is {waiting[0].log}.")
+                            self._advance(place, waiting.popleft())
+                    if time.monotonic() - shown > PROGRESS_SECONDS:
+                        shown = time.monotonic()
+                        for job, _ in self.running.values():
+                            print(f"{job.name}: {last_words(job.log) or 'starting'}", flush=True)
+                    time.sleep(0.1)
+            finally:
+                self.deadline = 0
+                finish([process for _, process in self.running.values()])
         for place in list(self.running):
             self._look_at(place)
 

@@ -152,10 +152,10 @@ def scale(
     quick: Any = False,
     overlay: Any = None,
     **overrides: Any,
-) -> None:
-    """Measure a few steps on 1, 2, ... ranks, as concurrent jobs, and with batch_scale and ranks_per_patch.
+) -> dict[str, Any]:
+    """Measure which use of this machine finishes sooner.
 
-    Other flags override the bundle's options.
+    It times a few steps on each number of ranks, as concurrent jobs, and with batch_scale and ranks_per_patch.
 
     Args:
         bundle: a bundle's name or folder.
@@ -196,9 +196,11 @@ def scale(
             print(f"Left out {as_flags(way.options)}. {error}", flush=True)
     sentences = advice(results, runs, tried)
     print("", table([*results, *tried]), "", *sentences, sep="\n")
+    figures = {"results": [*map(asdict, results)], "with_options": [*map(asdict, tried)], "advice": sentences}
     if path:
-        figures = {"results": [*map(asdict, results)], "with_options": [*map(asdict, tried)]}
-        owned.write_json(path, {**figures, "advice": sentences})
+        owned.write_json(path, figures)
+        print(f"The figures are in {path}.")
+    return figures
 
 
 def _output_file(folder: Path) -> Path:
