@@ -31,9 +31,15 @@ def test_every_bundle_has_its_place_in_the_wheel_and_names_the_projects_dependen
         assert metadata["required_packages_version"].keys() == dependencies
 
 
-def test_help_imports_nothing_heavy():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "rankwise_tools", "--help"], capture_output=True)
-    assert b"pack RUN" in result.stdout
+def test_help_and_a_mistyped_flag_import_nothing_heavy():
+    script = """if True:
+        from rankwise_tools import cli
+        for words in (["--help"], *([name, "--help"] for name in cli.COMMANDS), ["check", "DATA", "--quik"]):
+            cli.sys.argv[1:] = words
+            cli.main()
+    """
+    result = subprocess.run([sys.executable, "-X", "importtime", "-c", script], capture_output=True)
+    assert b"pack RUN" in result.stdout and b"Did you mean --quick?" in result.stderr
     assert not {b"torch", b"monai", b"numpy"} & {line.split()[-1] for line in result.stderr.splitlines()}
 
 
@@ -65,7 +71,7 @@ def wheel_from_git(folder):
 def test_an_installed_copy_has_the_command_the_bundles_and_the_schemas(build, tmp_path):
     wheel = build(tmp_path)
     schemas = {f"rankwise/schemas/{path.name}" for path in (harness.ROOT / "schemas").iterdir()}
-    assert schemas < set(zipfile.ZipFile(wheel).namelist())
+    assert {*schemas, "rankwise/py.typed", "rankwise_tools/py.typed"} < set(zipfile.ZipFile(wheel).namelist())
     environment = environments.create(tmp_path / "venv", PROJECT["project"]["dependencies"])
     call(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-index", wheel)
     listed = environments.run(environment, "rankwise", "list", cwd=tmp_path).stdout

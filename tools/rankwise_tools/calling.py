@@ -23,8 +23,8 @@ from rankwise_tools.running.launch import run_job
 
 
 def _nearest(flag: str, known: Sequence[str], cutoff: float) -> str | None:
-    """A flag that it begins or ends comes first: batch_size means global_batch_size, and not patch_size."""
-    parts = [name for name in known if re.search(f"^{re.escape(flag)}_|^global_{re.escape(flag)}$", name)]
+    """Flags that it is short for come first: batch_size means global_batch_size, and not patch_size."""
+    parts = [name for name in known if flag and name.startswith((flag, f"global_{flag}"))]
     return next(iter(difflib.get_close_matches(flag.lower(), parts or known, 1, 0 if parts else cutoff)), None)
 
 

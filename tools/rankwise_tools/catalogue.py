@@ -1,5 +1,6 @@
 """Finding the bundles, in a checkout or in an installed wheel."""
 
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -33,6 +34,13 @@ def find(bundle: str) -> Path:
     if bundle not in shipped():
         raise UserError(f"There is no bundle {bundle!r}. Give a bundle's folder, or one of {', '.join(shipped())}.")
     return shipped()[bundle]
+
+
+def receipt(bundle: Path) -> Path:
+    """A file that exists once this user has trained with the bundle, where no sender of a run can write."""
+    from rankwise.core.cache.entries import default_folder  # imports NumPy
+
+    return default_folder() / "own_runs" / hashlib.sha256(os.fsencode(bundle.resolve())).hexdigest()
 
 
 def config_file(bundle: Path, name: str) -> Path:

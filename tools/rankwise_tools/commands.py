@@ -10,7 +10,7 @@ from typing import Any
 
 # name: (its function, the arguments of an example). The function's signature and docstring are the rest of the help.
 COMMANDS = {
-    "train": ("running.verbs.train", "Task04_Hippocampus --minutes 20"),
+    "train": ("running.verbs.train", "Task04_Hippocampus --quick --output_dir runs/first"),
     "predict": ("running.verbs.predict", "runs/first new_scans --output_dir masks"),
     "evaluate": ("running.verbs.evaluate", "runs/first Task04_Hippocampus"),
     "demo": ("running.demo.demo", "--output_dir demo"),

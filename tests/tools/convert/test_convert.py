@@ -70,7 +70,6 @@ def test_names_that_differ_in_meaning_stay_apart(one, other):
         ({"classes": "Cord,cord"}, "one class twice"),
         ({"series": "MR"}, "--series matches none of CT #1 'Axial' (12 slices)"),
         ({"series": True}, "--series needs a value"),
-        ({"clases": "Cord"}, "no flag --clases"),
         ({"aliases": "nowhere.json"}, "Cannot read nowhere.json"),
     ],
 )

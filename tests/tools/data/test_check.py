@@ -128,7 +128,7 @@ def test_brats_is_recognised(tmp_path):
 
 
 def test_wrong_options_and_components_show_before_training(dataset, tmp_path):
-    assert "Did you mean datalist?" in command("check", dataset, "--data_list", "x.csv").error
+    assert "Did you mean --datalist?" in command("check", dataset, "--data_list", "x.csv").error
     assert "no fold 7" in command("check", dataset, "--quick", "--fold", "7").output
     (tmp_path / "mine.json").write_text('{"loss": {"_target_": "DiceFocalLoss", "gama": 2}}')
     job = command("check", dataset, "--quick", "--overlay", tmp_path / "mine.json")

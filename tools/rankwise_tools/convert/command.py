@@ -57,9 +57,7 @@ def convert(
         dry_run: show the cases, series and structures, and write nothing.
     """
     if missing := [name for name in LIBRARIES if not find_spec(name)]:
-        raise UserError(
-            f"convert needs {missing[0]}. Install rankwise with its extra formats, as in: pip install '.[formats]'"
-        )
+        raise UserError(f"convert needs {missing[0]}. In rankwise's folder, run: pip install '.[formats]'")
     import rankwise.segmentation.dicom  # noqa: F401  (before anything imports pydicom)
     from rankwise_tools.convert import conversion
 

@@ -170,12 +170,8 @@ def check(
     chosen = {"bundle": bundle or (plan.bundle != "dynunet_ddp" and plan.bundle), "overlay": overlay, "plan": output}
     flags = {name: value for name, value in chosen.items() if value} | overrides
     print(f"Next: {typed('train', data, *as_flags(flags), *['--quick'] * switch('quick', quick))}")
-    warnings = [str(problem) for problem in problems]
-    return {
-        "warnings": warnings,
-        "plan": plan,
-        **{title.lower(): dict(rows) for title, rows in sections.items() if title != "Plan"},
-    }
+    shown = {title.lower(): dict(rows) for title, rows in sections.items()}
+    return shown | {"plan": plan, "warnings": [str(problem) for problem in problems]}
 
 
 def _is_plan(path: Path) -> bool:

@@ -17,11 +17,12 @@ from rankwise.segmentation.report.page import number
 from rankwise.segmentation.report.run import Run
 from rankwise.segmentation.report.table import Row, read_table, refuse_foreign_table, write_table
 from rankwise.wording import counted
+from rankwise_tools.outcomes import Scores
 from rankwise_tools.results import postprocessing, tables
 from rankwise_tools.results.comparison import compare, on_shared_cases
 from rankwise_tools.results.masks import Pair, score_pairs
 from rankwise_tools.running.studies import SCORES, Study
-from rankwise_tools.terminal import as_text
+from rankwise_tools.terminal import as_text, typed
 
 # The options that shape the weights. They are all that tells where two folds have no checkpoints of one format.
 RECIPE_OPTIONS = (
@@ -31,8 +32,11 @@ RECIPE_OPTIONS = (
 )
 
 
-def collect(root: Path, studies: list[Study]) -> None:
-    """Write each study's tables, and a report that compares all runs. Folds from earlier commands count too."""
+def collect(root: Path, studies: list[Study]) -> Scores | dict[str, Scores]:
+    """Write each study's tables, and a report that compares all runs. Folds from earlier commands count too.
+
+    Return the out-of-fold scores; of experiments, those of each by its name.
+    """
     complete = [[fold for fold, own in enumerate(s.held_out) if own and s.is_complete(root, fold)] for s in studies]
     done = list(zip(studies, complete, strict=True))
     if missing := [study.job_name(fold) for study, folds in done for fold in study.folds if fold not in folds]:
@@ -48,6 +52,13 @@ def collect(root: Path, studies: list[Study]) -> None:
     elif "" not in summaries:
         _rank(root, summaries)
     print(f"\nThe report is {root / 'report.html'}.")
+    files = {name: root / name / "cases.csv" for name in summaries}
+    if "" in files:
+        print(f"Next: {typed('predict', root, 'IMAGES')}")
+    elif len(files) > 1:
+        print(f"Next: {typed('compare', *(file.parent for file in files.values()))}")
+    found = {name: Scores.of(read_table(file), file) for name, file in files.items()}
+    return found.get("", found)
 
 
 def _rank(root: Path, summaries: dict[str, dict[str, Any]]) -> None:

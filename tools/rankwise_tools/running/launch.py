@@ -205,6 +205,10 @@ def run_bundle(
         _refuse_unshared(root, files, ranks)
         overrides = {"bundle_root": root, **overrides}  # the zoo's bundles expect to be run from their own folder
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    elif task == "train" and root not in catalogue.shipped().values():
+        with suppress(OSError):  # `predict` then asks for --bundle
+            (receipt := catalogue.receipt(root)).parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
     command = bundle_command(files, overrides)
     if shows:
         variables = (f"{name}={shlex.quote(value)}" for name, value in environment.items())

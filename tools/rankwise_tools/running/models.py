@@ -53,11 +53,17 @@ def _refuse_own_steps(packed: Path, bundle: Path, options: dict[str, Any], trust
         return
     from rankwise.core.cache.fingerprint import NoFingerprint, of_transforms
     from rankwise.segmentation.predict.predictor import Predictor, _parts
+    from rankwise.segmentation.transforms.restore import Restored
 
     own = Predictor.load(packed, "cpu", trust_code=trust_code)
     usual = Predictor(own.plan, [], *_parts(own.plan, options, own.device), own.device, own.precision)
+
+    def digest(one: Predictor) -> str:
+        first, *rest = steps = one.postprocessing.transforms or [None]  # a chain without `Restored` gets one
+        return of_transforms([one.preprocessing, one.inferer, *(rest if isinstance(first, Restored) else steps)])
+
     with suppress(NoFingerprint):
-        if len({of_transforms([one.preprocessing, one.inferer, one.postprocessing]) for one in (own, usual)}) == 1:
+        if digest(own) == digest(usual):
             return
     raise UserError(f"{packed.name} has steps of its own in configs/inference.json, and they are code. {trust.REMEDY}")
 
@@ -86,13 +92,15 @@ def _bundle_of(weights: Path, task: str, trust_code: bool) -> str:
     is_installed = any(os.path.isfile(copy.parent / file) for file in ("rankwise/__init__.py", "../cli.py"))
     is_installed &= copy.name in catalogue.shipped()
     if not copy.is_absolute() or is_installed or not os.path.isdir(copy / "configs"):
+        if copy.is_absolute() and not is_installed and copy.name != name:
+            print(f"The model was trained with {copy}, which is not here. Edits to its {task}.json do not apply.")
         if name not in catalogue.shipped():
             remedy = "Pass --bundle FOLDER, or for a packed bundle that you trust, --trust_code."
             raise UserError(f"{weights} is a model of the bundle {name}, which does not come with rankwise. {remedy}")
         return str(name)
     if name in catalogue.shipped() and _configs(copy, task) == _configs(catalogue.shipped()[name], task):
         return str(name)
-    if not trust.search_path(weights, trust_code):
+    if not (catalogue.receipt(copy).exists() or trust.search_path(weights, trust_code)):
         raise UserError(
             f"{weights} was trained with {copy}, whose configs differ from rankwise's. If you trust them, pass "
             f"--bundle {shlex.quote(str(copy))}."

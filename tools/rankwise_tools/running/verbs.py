@@ -64,9 +64,8 @@ def train(
     run = Run(folder, folder / "models" / "model.pt", status.get("step", 0), scores.mean_dice, scores.dice)
     result = f"Trained for {counted(run.steps, 'step')}." if status else "Training has ended."
     result += f" In validation, the best weights have {scores}." if scores.rows else ""
-    own = [] if bundle in catalogue.shipped() else ["--bundle", bundle]
     if plan.get("labels"):
-        nexts = [typed("predict", folder, "IMAGES", *own), typed("evaluate", folder, source, *own)]
+        nexts = [typed("predict", folder, "IMAGES"), typed("evaluate", folder, source)]
     elif plan:
         nexts = [typed("train", "DATA", "--bundle", "swin_unetr_btcv", "--pretrained", run.model)]
     else:
