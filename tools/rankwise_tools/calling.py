@@ -21,6 +21,9 @@ from rankwise_tools.commands import Command, function_of, read
 from rankwise_tools.outcomes import Stopped
 from rankwise_tools.running.launch import run_job
 
+# Flags that MONAI takes, and that no config need name.
+MONAIS = ("tracking", "tracking_uri", "experiment_name", "run_name", "meta_file", "logging_file", "args_file")
+
 
 def _nearest(flag: str, known: Sequence[str], cutoff: float) -> str | None:
     """Flags that it is short for come first: batch_size means global_batch_size, and not patch_size."""
@@ -45,7 +48,7 @@ def _check(command: Command, words: Sequence[Any], flags: Mapping[str, Any]) -> 
     placed = dict(zip(command.by_position, words, strict=False))
     if twice := sorted(placed.keys() & flags.keys()):
         raise UserError(f"{command.name} got both {placed[twice[0]]} and --{twice[0]}. Give one. {more}")
-    known = [*command.flags, *(schema.load("options")["properties"] if command.takes_options else ())]
+    known = [*command.flags, *([*schema.load("options")["properties"], *MONAIS] if command.takes_options else ())]
     for flag in (flag for flag in flags if flag not in known):
         nearest = _nearest(flag, known, 0.75 if command.takes_options else 0.5)
         if not command.takes_options or (
@@ -53,10 +56,11 @@ def _check(command: Command, words: Sequence[Any], flags: Mapping[str, Any]) -> 
         ):
             hint = f" Did you mean --{nearest}?" if nearest else ""
             raise UserError(f"{command.name} does not take --{flag}.{hint} {more}")
-    for name in command.shown:
+    for name in command.flags:
         value = (placed | {**flags}).get(name)
         if name not in command.defaults and (value is None or value == "" or isinstance(value, bool)):
-            raise UserError(f"{command.name} needs {name.upper()}: {command.described[name]} {more}")
+            shown = name.upper() if name in command.shown else f"--{name}"
+            raise UserError(f"{command.name} needs {shown}: {command.described[name]} {more}")
 
 
 def call(command: Command, words: Sequence[Any], flags: Mapping[str, Any]) -> Any:

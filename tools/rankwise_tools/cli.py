@@ -19,11 +19,13 @@ from rankwise_tools.usage import help_on, overview
 HELP = {"--help", "-h"}
 
 
-def _takes(command: Command, flag: str, word: str) -> bool:
-    """Whether `word` is the flag's value. A switch has only true and false, so it may stand before the arguments."""
+def _takes(command: Command, flag: str, word: str, given: int) -> bool:
+    """Whether `word` is the flag's value. A switch may stand before a required argument, of which `given` have come."""
     spec = schema.load("options")["properties"].get(flag, {})
     is_switch = spec.get("type") == "boolean" or (not spec and command.defaults.get(flag) == "False")
-    return word.lower() in ("true", "false") or word[:1] in ("$", "@") if is_switch else not word.startswith("--")
+    is_awaited = any(name not in command.defaults for name in command.shown[given:])
+    is_answer = word.lower() in ("true", "false", "yes", "no", "on", "off", "0", "1")
+    return not word.startswith("--") and (is_answer or not (is_switch and is_awaited))
 
 
 def parse(command: Command, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -34,7 +36,7 @@ def parse(command: Command, words: Sequence[str]) -> tuple[list[str], dict[str, 
         if word.startswith("--") or (re.match(r"-[A-Za-z]", word) and not os.path.exists(word)):
             flag, equals, value = word.lstrip("-").partition("=")
             flag = flag.replace("-", "_")
-            is_bare = not (equals or (waiting and _takes(command, flag, waiting[0])))
+            is_bare = not (equals or (waiting and _takes(command, flag, waiting[0], len(arguments))))
             flags[flag] = True if is_bare else value if equals else waiting.popleft()
         else:
             arguments.append(word)

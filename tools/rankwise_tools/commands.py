@@ -58,6 +58,7 @@ class Command:
     @property
     def usage(self) -> str:
         words = [f"[{name.upper()}]" if name in self.defaults else name.upper() for name in self.shown]
+        words += [f"--{name} FOLDER" for name in self.flags if name not in (*self.defaults, *self.shown)]
         return " ".join([self.name, *words, *([f"{self.rest.upper()}..."] if self.rest else [])])
 
 
@@ -70,7 +71,7 @@ def read(name: str) -> Command:
     by_position, by_name = ([one.arg for one in part] for part in (node.args.args, node.args.kwonlyargs))
     values = [*zip(reversed(by_position), reversed(node.args.defaults), strict=False)]
     defaults = {key: ast.unparse(v) for key, v in [*values, *zip(by_name, node.args.kw_defaults, strict=True)] if v}
-    shown = [key for key in by_position if by_name or key not in defaults]
+    shown = [key for key in by_position if (by_name or key not in defaults) and not key.endswith("_dir")]
     rest = node.args.vararg.arg if node.args.vararg and node.args.vararg.arg in described else None
     takes_options = node.args.kwarg is not None and node.args.kwarg.arg == "overrides"
     return Command(name, about, described, defaults, by_position, shown, by_position + by_name, rest, takes_options)

@@ -55,6 +55,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 class Scores:
     """`rows` are those of `table`, the `cases.csv` if one was written. `dice` has each class's mean over the cases."""
 
+    output_dir: Path | None  # of an evaluation or a cross-validation
     table: Path | None
     mean_dice: float | None
     dice: dict[str, float | None]
@@ -62,21 +63,17 @@ class Scores:
     rows: list[dict[str, Any]] = field(repr=False)
 
     @classmethod
-    def of(cls, rows: Sequence[dict[str, Any]], table: Path | None) -> "Scores":
+    def of(cls, rows: Sequence[dict[str, Any]], table: Path | None = None, output_dir: Path | None = None) -> "Scores":
         classes = dict.fromkeys(row["class"] for row in rows)
         dice = {name: _mean(row["dice"] for row in rows if row["class"] == name) for name in classes}
-        return cls(table, _mean(dice.values()), dice, len({row["case"] for row in rows}), list(rows))
+        return cls(output_dir, table, _mean(dice.values()), dice, len({row["case"] for row in rows}), list(rows))
 
     def __str__(self) -> str:
         mean, *each = ("none" if value is None else f"{value:.4f}" for value in (self.mean_dice, *self.dice.values()))
         classes = ", ".join(map("{} {}".format, self.dice, each))
         return f"mean Dice {mean} over {counted(self.cases, 'case')} ({classes})"
 
-    @property
-    def output_dir(self) -> Path:
-        return Path(self).parent
-
     def __fspath__(self) -> str:
         if self.table is None:
             raise ValueError("These scores are in no file. Pass output= to have one written.")
-        return os.fspath(self.table)
+        return os.fspath(self.output_dir or self.table)

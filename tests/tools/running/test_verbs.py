@@ -74,6 +74,7 @@ def test_the_three_verbs_hand_their_results_on(forked, dataset, reference_run, t
 
     scores = rankwise_tools.evaluate(run, dataset)
     assert scores.dice == pytest.approx(run.dice, abs=1e-6)
+    assert rankwise_tools.report(scores) == scores.table.with_name("report.html")
     assert (scores.cases, scores.mean_dice) == (2, pytest.approx(summarise(scores.rows)["mean_dice"]))
 
 

@@ -57,7 +57,7 @@ def collect(root: Path, studies: list[Study]) -> Scores | dict[str, Scores]:
         print(f"Next: {typed('predict', root, 'IMAGES')}")
     elif len(files) > 1:
         print(f"Next: {typed('compare', *(file.parent for file in files.values()))}")
-    found = {name: Scores.of(read_table(file), file) for name, file in files.items()}
+    found = {name: Scores.of(read_table(file), file, file.parent) for name, file in files.items()}
     return found.get("", found)
 
 

@@ -60,7 +60,7 @@ def train(
     status, plan, best = (
         _record(folder / name) for name in ("status.json", "models/plan.json", "validation_best.json")
     )
-    scores = Scores.of(best.get("rows", []), None)
+    scores = Scores.of(best.get("rows", []))
     run = Run(folder, folder / "models" / "model.pt", status.get("step", 0), scores.mean_dice, scores.dice)
     result = f"Trained for {counted(run.steps, 'step')}." if status else "Training has ended."
     result += f" In validation, the best weights have {scores}." if scores.rows else ""
@@ -140,7 +140,7 @@ def evaluate(
 
     _refuse(overrides, dataset_dir="DATA", checkpoint="RUN")
     folder = _apply("evaluate", run, _existing(data, "DATA"), output_dir, bundle, nproc, overlay, overrides)
-    scores = Scores.of(read_table(folder / "cases.csv"), folder / "cases.csv")
+    scores = Scores.of(read_table(folder / "cases.csv"), folder / "cases.csv", folder)
     nexts = [typed("report", folder), typed("compare", folder, "ANOTHER_EVALUATION")]
     close(f"The model has {scores}.", {"Scores": folder / "cases.csv"}, nexts)
     return scores
