@@ -30,7 +30,7 @@ def _takes(command: Command, flag: str, word: str, given: int) -> bool:
 
 def parse(command: Command, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The arguments and the flags. Values stay as they were typed, and a bare flag is True."""
-    arguments, flags, waiting = [], dict[str, Any](), deque(words)
+    arguments, flags, waiting = list[str](), dict[str, Any](), deque(words)
     while waiting:
         word = waiting.popleft()
         if word.startswith("--") or (re.match(r"-[A-Za-z]", word) and not os.path.exists(word)):
@@ -56,7 +56,8 @@ def _run(name: str = "--help", *words: str) -> None:
     elif HELP & {*words}:
         print(help_on(read(name)))
     else:
-        call(command := read(name), *parse(command, words))
+        command = read(name)
+        call(command, *parse(command, words))
 
 
 def main() -> None:

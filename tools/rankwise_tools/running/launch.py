@@ -86,7 +86,7 @@ def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
 def _output(path: Path, copy: TextIO | None) -> Iterator[tuple[IO[bytes] | None, Callable[[], None]]]:
     """Where ranks write, and a function that passes on what is new. A notebook's output is not its process's."""
     if sys.stdout is sys.__stdout__ and copy is None:
-        sys.stdout.flush()
+        print(end="", flush=True)
         yield None, lambda: None
         return
     decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
