@@ -24,7 +24,7 @@ def test_every_bundle_has_its_place_in_the_wheel_and_names_the_projects_dependen
     sources = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["sources"]
     # One with a marker only makes something faster.
     dependencies = {r.name for r in map(Requirement, PROJECT["project"]["dependencies"]) if not r.marker}
-    dependencies -= {"monai", "torch"}
+    dependencies -= {"monai", "torch", "chardet"}  # only earlier packed bundles import the last
     for name, folder in catalogue.shipped().items():
         assert sources[f"bundles/{name}"] == f"rankwise_tools/bundles/{name}"
         metadata = json.loads((folder / "configs/metadata.json").read_text())
@@ -88,4 +88,4 @@ def test_make_wheels_gathers_every_dependency_that_a_machine_is_not_asked_for():
     missing = {r.name for r in map(Requirement, PROJECT["project"]["dependencies"])} - set(
         re.findall(r"[\w-]+", recipe)
     )
-    assert missing == {"torch", "scipy", "matplotlib", "pillow", "tensorboard"}
+    assert missing == {"torch", "scipy", "matplotlib", "pillow", "tensorboard", "chardet"}

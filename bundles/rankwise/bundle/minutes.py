@@ -147,7 +147,7 @@ def apply(job: Any, config: ConfigParser, earlier: Budget | None) -> None:
     elif path:
         budget = _shared(fitting, Path(path))
     else:
-        logger.info("Timing a few steps, to fit the run to %g minutes.", job.options.minutes)
+        logger.info("Timing a few steps, to fit the run to --minutes %g.", job.options.minutes)
         with quietly():
             budget = fitting.fit(scoring_follows=False)
     fitting.use(budget)
@@ -157,7 +157,7 @@ def apply(job: Any, config: ConfigParser, earlier: Budget | None) -> None:
         network, loader = (config.get_parsed_content(id) for id in ("network_def", "train::dataloader"))
     plan, weights = fitting.planner.plan(), sum(parameter.numel() for parameter in network.parameters())
     logger.info(
-        "Fitted to %g minutes: the %s recipe, with spacing %s, patch %s, %.2g million weights and %d steps.",
+        "Fitted to --minutes %g: the %s recipe, with spacing %s, patch %s, %.2g million weights and %d steps.",
         *(budget["minutes"], budget["recipe"], plan.spacing_text, plan.patch_size, weights / 1e6),
         job.options.epochs * loader.steps_per_epoch,
     )

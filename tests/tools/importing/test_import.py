@@ -135,7 +135,7 @@ def test_a_zip_of_several_configurations_needs_a_choice(recorded, tmp_path, caps
             imported(source, tmp_path / "run", configuration=choice)
     run = imported(source, tmp_path / "run", configuration="3d_fullres")
     weights = [str(run / f"fold_{fold}/models/model.pt") for fold in (0, 1)]
-    assert f'--checkpoint "{weights}"' in capsys.readouterr().out
+    assert f"rankwise predict {run} IMAGES" in capsys.readouterr().out
     assert_predicts(Predictor.load(weights, "cpu", "fp32"), recorded, "two_folds")
     assert (run / "fold_1/models/LICENSE").read_text() == "For research alone.\n"
 

@@ -211,7 +211,7 @@ def test_a_job_array_gives_what_one_machine_gives(crossed, recipe, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ({"epoch": 3}, "Did you mean epochs"),
+        ({"epoch": 3}, "Did you mean --epochs"),
         ({"fold": 1}, "--folds"),
         ({"folds": "0,7"}, "no fold 7"),
         ({"slots": 0}, "--slots cannot be"),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -23,6 +22,7 @@ from rankwise_tools.arguments import switch
 from rankwise_tools.importing import folders, networks, orders, plans
 from rankwise_tools.importing import postprocessing as saved_postprocessing
 from rankwise_tools.sharing.trained import SOURCE_LICENCE
+from rankwise_tools.terminal import typed
 
 # The names of nnU-Net's own trainers that build the planned network, which is all that a trainer does for a prediction.
 # Its other ones, with BatchNorm or Primus, leave weights that do not fit the plan.
@@ -44,7 +44,7 @@ def import_model(
     checkpoint: Any = "final",
     storage_order: Any = None,
     postprocessing: Any = True,
-) -> None:
+) -> Path:
     """Make a run of a trained nnU-Net model, or one run for each of its folds. nnU-Net need not be installed.
 
     Args:
@@ -85,6 +85,7 @@ def import_model(
     places = {fold: f"fold_{fold}/models" if len(weights) > 1 else "models" for fold in weights}
     _write(target, earlier, _files(plan, weights, places, licence))
     _report(plan, target, [target / place / "model.pt" for place in places.values()], notes, bool(licence))
+    return target
 
 
 def _opened(source: Path, cleanup: ExitStack) -> Path:
@@ -216,11 +217,7 @@ def _report(plan: Plan, target: Path, weights: list[Path], notes: list[str], has
     print("Its licence is kept beside the weights." if has_licence else "It comes with no licence file.")
     if plan.mirror_axes:
         print("nnU-Net averages over mirrorings unless told not to. For the same masks, add --tta true.")
-    checkpoint = str(weights[0]) if len(weights) == 1 else repr([str(path) for path in weights])
-    quoted = f'"{checkpoint}"' if re.fullmatch(r"\[[\w\s/.,'-]+\]", checkpoint) else shlex.quote(checkpoint)
-    print("To predict:" if len(weights) == 1 else "To predict with the ensemble:")
-    places = "--dataset_dir IMAGES --output_dir MASKS"
-    print(f"  rankwise launch {plan.bundle} --task inference --checkpoint {quoted} {places}")
+    print(f"Next: {typed('predict', target, 'IMAGES')}")
     if not PLAIN_TRAINER.fullmatch(trainer := plan.imported["trainer"]):
         doubt = f"the weights fit the plan, but {trainer} is not nnU-Net's own, and may change more than they show."
         print(f"Warning: {doubt} Compare a mask with nnU-Net's.", file=sys.stderr)

@@ -45,7 +45,7 @@ def folds(
     collect: Any = False,
     job: Any = None,
     **overrides: Any,
-) -> None:
+) -> Any:
     """Cross-validate, or run a list of experiments. Other flags override the bundle's options.
 
     --minutes is for the whole command, and is fitted once for all folds.
@@ -106,9 +106,10 @@ def folds(
         complete = [s for s in planned if all(jobs[s.job_name(fold)].state == "finished" for fold in s.folds)]
         known |= {study.name: study for study in complete}
         studies.save(root, planned if complete == planned else list(known.values()))
-        if complete and not any(job.state in ("stopped", "waiting") for job in jobs.values()):
-            _collect(root, complete)
+        has_ended = not any(job.state in ("stopped", "waiting") for job in jobs.values())
+        scores = _collect(root, complete) if complete and has_ended else None
         _exit_unless_finished(jobs)
+    return scores
 
 
 def _plan(root: Path, base: Study, experiments: Any, chosen: Any, check_data: bool) -> list[Study]:
@@ -215,10 +216,10 @@ def _exit_unless_finished(jobs: dict[str, Job]) -> None:
         sys.exit(EXIT_STOPPED)
 
 
-def _collect(root: Path, planned: list[Study]) -> None:
+def _collect(root: Path, planned: list[Study]) -> Any:
     from rankwise_tools.running.collect import collect  # it imports MONAI, which a task of a job array can do without
 
-    collect(root, planned)
+    return collect(root, planned)
 
 
 def _print_schedule(root: Path, work: Work, places: list[Slot]) -> None:

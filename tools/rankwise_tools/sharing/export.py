@@ -68,7 +68,7 @@ def _onnx(network: nn.Module, example: Tensor, plan: str) -> Converted:
 FORMATS = {"torchscript": ("model.ts", _torchscript), "onnx": ("model.onnx", _onnx)}
 
 
-def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any = False) -> None:
+def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any = False) -> list[Path]:
     """Write model.ts and model.onnx, each checked against the network. They take one preprocessed patch.
 
     Args:
@@ -85,11 +85,15 @@ def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any
     if "onnx" in formats and not all(map(importlib.util.find_spec, ONNX_PACKAGES)):
         raise UserError(f"ONNX needs `pip install {' '.join(ONNX_PACKAGES)}`. Or pass --format torchscript.")
     models = find_models(run, switch("trust_code", trust_code))
+    files = []
     for model in models:
         folder = Path(output_dir, model.folder.name if len(models) > 1 else "") if output_dir else model.weights.parent
         with torch.no_grad(), warnings.catch_warnings(), model.importable():
             warnings.simplefilter("ignore")  # the tracer's doubts are settled by comparing results
             _export(model, formats, folder.expanduser())
+        files += [folder.expanduser().absolute() / FORMATS[format][0] for format in formats]
+    print("Next: load it with torch.jit.load or ONNX Runtime. The plan inside says how to preprocess.")
+    return files
 
 
 def _export(model: Trained, formats: list[str], folder: Path) -> None:

@@ -25,6 +25,7 @@ from rankwise_tools.sharing.data_terms import PACKED, Terms, find_terms
 from rankwise_tools.sharing.own_code import Code, texts_in
 from rankwise_tools.sharing.packed_configs import packed_configs
 from rankwise_tools.sharing.trained import SOURCE_LICENCE, Trained, find_models
+from rankwise_tools.terminal import typed
 
 # An absolute path anywhere in a string. A URL's path is none, and neither is what continues an expression's value.
 ABSOLUTE_PATH = re.compile(r"(?:(?<![\w./)\]}*])|://+)/[\w.-]+/|\b[A-Za-z]:\\\w")
@@ -46,7 +47,7 @@ def pack(
     data_license: Any = None,
     data_citation: Any = None,
     dataset_dir: Any = None,
-) -> None:
+) -> Path:
     """Make a self-contained bundle of a run, or of all folds of a cross-validation.
 
     Args:
@@ -96,7 +97,8 @@ def pack(
         raise UserError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
     what = f"an ensemble of {len(models)} folds" if len(models) > 1 else "one model"
     print(f"Packed {what} as {given['name']} in {target} ({size_text(target.stat().st_size)}).")
-    print("Check it with `rankwise verify`.")
+    print(f"Next: {typed('verify', target)}")
+    return target
 
 
 def _target(output: Any) -> Path:

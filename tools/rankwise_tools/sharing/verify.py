@@ -13,9 +13,10 @@ from rankwise.archive import unpack
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise_tools import catalogue
+from rankwise_tools.terminal import typed
 
 
-def verify(bundle_or_zip: str, monai_schema: Any = None) -> None:
+def verify(bundle_or_zip: str, monai_schema: Any = None) -> bool:
     """Check a bundle's files and schemas, run MONAI's checks, and predict a generated image. It runs the bundle's code.
 
     Args:
@@ -33,6 +34,9 @@ def verify(bundle_or_zip: str, monai_schema: Any = None) -> None:
         print("ok       files and schemas", flush=True)
         _run_checks(bundle, scratch, [str(Path(monai_schema).absolute())] if monai_schema else [])
     print(f"{bundle.name} passed.")
+    if is_packed:
+        print(f"Next: {typed('predict', source, 'IMAGES')}")
+    return True
 
 
 def check_files(bundle: Path, is_trained: bool) -> None:
