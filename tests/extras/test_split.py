@@ -51,6 +51,11 @@ SETTINGS = {
     "regions and ignored voxels": (dynunet, (24, 8, 8), {"regions": True, "micro": 2}),
     "the CPU's kernels": (lambda: dynunet(width=8), (40, 16, 8), {"precision": "fp32", "tolerance": 2e-3}),
     "partial labels": (dynunet, (24, 8, 8), {"annotated": [True, True, False]}),
+    "bf16, with a slab thinner than the kernel": (
+        lambda: dynunet([CUBE] * 3, [ONE, TWO, [2, 1, 1]]),
+        (16, 8, 8),
+        {"precision": "bf16", "tolerance": 0.15},
+    ),
     "bf16": (dynunet, (24, 16, 16), {"precision": "bf16", "tolerance": 0.15}),
 }
 

@@ -279,7 +279,7 @@ def test_the_slowest_rank_decides_a_failed_compiler_means_eager_for_all_and_the_
 
     run, stop = tmp_path / "run", mishap("SIGTERM", 3, tmp_path)["+train#handlers"]
     job = train(dataset, run, overlay=card([[1, 2], [3, 1]], *stop), ranks=2).succeed()
-    assert job.output.count("torch.compile failed on rank 1, so all ranks run eagerly") == 1
+    assert job.output.count("compiled) failed on rank 1, so no rank runs that way") == 1
     assert "Failed to find C compiler" in job.output
     assert (last_start(run)["channels_last"], last_start(run)["compile"]) == (True, False)
     elsewhere = shutil.copytree(run, tmp_path / "elsewhere")
@@ -289,6 +289,23 @@ def test_the_slowest_rank_decides_a_failed_compiler_means_eager_for_all_and_the_
     assert last_start(elsewhere)["channels_last"] is False
     for folder in (run, elsewhere):
         assert losses(folder) == pytest.approx(losses(reference_run), abs=1e-4)
+
+
+def test_sync_batch_norm_waits_for_no_rank_that_sits_out_while_passes_are_timed(dataset, tmp_path):
+    flags = {"global_batch_size": 2, "epochs": 1, "steps_per_epoch": 2, "patch_size": "8,8,8", "compile": False}
+    plain = {"network_def#norm_name": "batch"}
+    synced = {"network": "$torch.nn.SyncBatchNorm.convert_sync_batchnorm(@network_def)"}
+    synced["+train#handlers"] = [{"_target_": "test_hot_loop.Card", "seconds": [[1, 2]] * 2}]
+    train(dataset, tmp_path / "one", overlay=plain, **flags).succeed()
+    assert "Chose" in train(dataset, tmp_path / "three", overlay=plain | synced, ranks=3, **flags).succeed().output
+    assert losses(tmp_path / "three") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+
+
+def test_swin_is_not_compiled_on_a_cpu(dataset, tmp_path):
+    flags = {"feature_size": 12, "patch_size": "64,32,32", "global_batch_size": 1, "steps_per_epoch": 1, "fold": "all"}
+    job = harness.start("train", dataset, tmp_path, bundle="swin_unetr_btcv", compile=True, epochs=1, **flags)
+    assert "not compiled on a CPU" in job.succeed().output
+    assert last_start(tmp_path)["compile"] is False and len(losses(tmp_path)) == 1
 
 
 def many_cores(words):

@@ -24,6 +24,7 @@ from rankwise import GlobalBatchLoss, UserError
 from rankwise.core.engine.loader import SlotLoader
 from rankwise.core.ranks import world
 from rankwise.core.ranks.devices import guard_narrow_maps
+from rankwise.extras.kernels.accelerate import accelerate
 
 DICE = {"to_onehot_y": True, "softmax": True}
 PAIR = from_engine(["pred", "label"])
@@ -78,6 +79,7 @@ def two_crops(item):
 
 # Seven cases in batches of three leave two of three ranks without a slot in the last; in batches of two, one sits out.
 SCENARIOS = {
+    "SyncBatchNorm, with a rank that sits out": {"batch_size": 2, "synced": True},
     "a mean over samples": {"loss": DiceCELoss(**DICE)},
     "batch Dice, with a rank that sits out": {"batch_size": 2},
     "an uneven batch": {"batch_size": 5, "net": {"momentum": None, "affine": False}},
@@ -98,9 +100,10 @@ SCENARIOS = {
 }
 
 
-def outcome(ours, batch_size=3, loss=None, net=(), transform=None, loader=(), trainer=(), handlers=()):
+def outcome(ours, batch_size=3, loss=None, net=(), transform=None, loader=(), trainer=(), handlers=(), synced=False):
     torch.manual_seed(0)
     network, loss = Net(**dict(net)), loss or DiceLoss(batch=True, **DICE)
+    network = nn.SyncBatchNorm.convert_sync_batchnorm(network) if synced and ours else network
     optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.5)
     shared = {"postprocessing": AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=2)}
     evaluator = (rankwise.Evaluator if ours else SupervisedEvaluator)(
@@ -152,6 +155,18 @@ def test_so_do_three_ranks(monais):
     job = harness.start_ranks(compare, monais, ranks=3).succeed()
     assert job.output.count("comparing") == 3 * len(SCENARIOS)
     assert "leaves all but 2 of 3 ranks out" in job.output and "Results depend" not in job.output
+
+
+def train_flat_kernels():
+    network = nn.Sequential(nn.Conv3d(1, 4, (1, 3, 3), padding="same"), nn.Conv3d(4, 2, (1, 3, 3), padding="same"))
+    accelerate(network[1], torch.device("cpu"))
+    network.append(nn.Conv3d(2, 2, 1).to(memory_format=torch.channels_last_3d))
+    volumes = [{"image": image, "label": image > 0} for image in torch.randn(4, 1, 4, 6, 6)]
+    trainer_for(network, DataLoader(Dataset(volumes), batch_size=2)).run()
+
+
+def test_gradients_of_flat_kernels_fit_ddps_buckets():
+    assert "Grad strides" not in harness.start_ranks(train_flat_kernels, ranks=2).succeed().output
 
 
 class Jitter(MapTransform):

@@ -9,15 +9,18 @@ import subprocess
 import sys
 import termios
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import harness
 import parts
 import rankwise
 from harness import train
+from rankwise.core.handlers.diagnosis import Diagnosis
 from rankwise.core.handlers.verdict import Circumstances, diagnose
-from rankwise.core.ranks import cores
+from rankwise.core.ranks import cards, cores, world
 from rankwise.core.ranks.clock import PARTS, STEP_PARTS
 from rankwise_tools.arguments import as_flags
 
@@ -188,3 +191,26 @@ def test_the_profiler_records_the_steps_asked_for(dataset, tmp_path, asked, reco
     for number in range(ranks):
         events = json.loads((tmp_path / "profile" / f"rank_{number}.json").read_text())["traceEvents"]
         assert sum(event["name"].startswith("Optimizer.step") for event in events) == recorded
+
+
+@pytest.mark.parametrize(
+    ("listing", "ranks", "is_shared"),
+    [
+        ("GPU-ours, 70000\nGPU-other, 9000", 1, False),  # however much of it torch does not know of
+        ("GPU-ours, 70000\nGPU-ours, 520", 1, False),
+        ("GPU-ours, 9000\nGPU-ours, 2000", 1, True),
+        ("GPU-ours, 9000\nGPU-ours, 9000", 2, False),
+        ("GPU-ours, [N/A]\nGPU-ours, [N/A]", 1, False),
+        (None, 1, False),
+    ],
+)
+def test_a_gpu_is_shared_if_more_processes_work_on_it_than_ranks(listing, ranks, is_shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(cards, "QUERY", ["echo", listing] if listing else [str(tmp_path / "nvidia-smi")])
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="ours"))
+    monkeypatch.setattr(world, "gather", lambda value: json.loads(json.dumps([value] * ranks)))
+    engine = SimpleNamespace(state=SimpleNamespace(device=torch.device("cuda", 0), iteration=0), data_loader=None)
+    diagnosis = Diagnosis(tmp_path)
+    diagnosis._begin(engine)
+    diagnosis.steps = 1
+    diagnosis._report(engine, aloud=True)
+    assert ("Another job" in json.loads((tmp_path / "diagnosis.json").read_text())["summary"]) == is_shared

@@ -25,7 +25,7 @@ from harness import (
     train,
     wait_until,
 )
-from rankwise.core.ranks import world
+from rankwise.core.ranks import slurm, world
 from rankwise_tools.arguments import as_flags
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -80,7 +80,7 @@ def test_a_batch_script_with_several_tasks_is_one_process(monkeypatch):
     ("nodes", "first"), [("a,b", "a"), ("gpu[03-05,09],big1", "gpu03"), ("r[1-2]n[07,11].ib", "r1n07.ib")]
 )
 def test_the_first_host_of_a_slurm_list(nodes, first):
-    assert world.first_slurm_host(nodes) == first
+    assert slurm.first_host(nodes) == first
 
 
 def test_launch_passes_sigusr1_on_and_exits_with_75(dataset, tmp_path, spawn):

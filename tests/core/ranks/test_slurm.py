@@ -1,6 +1,9 @@
-"""Under a real Slurm. These submit jobs of two tasks, so they run only with RANKWISE_TEST_SLURM=1."""
+"""Under a real Slurm of two nodes, which `.ci/slurm` starts around a command."""
 
+import json
 import os
+import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,41 +12,131 @@ import pytest
 
 import harness
 from harness import bundle_words, losses, status, wait_until
+from rankwise.segmentation.report.table import read_table
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not os.environ.get("RANKWISE_TEST_SLURM"), reason="needs Slurm")]
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+CONFIGURATION = os.environ.get("RANKWISE_TEST_SLURM")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CONFIGURATION, reason="run by `.ci/slurm make test-slow`")]
+PATIENCE_SECONDS = 240
 
 
-def call(*words, **options):
-    return subprocess.run(words, check=True, capture_output=True, text=True, timeout=300, **options).stdout.strip()
+@pytest.fixture(autouse=True)
+def _at_the_login_node(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_CONF", CONFIGURATION)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(harness.TESTS), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(("tasks", "inside"), [("--ntasks=2", []), ("--ntasks=1", TORCHRUN)])
-def test_srun_gives_the_losses_of_one_process(dataset, reference_run, tmp_path, tasks, inside):
-    output = call("srun", tasks, sys.executable, *inside, *bundle_words(dataset, tmp_path))
+def call(*words):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def sbatch():
+    jobs = []
+    yield lambda *words: jobs.append(call("sbatch", "--parsable", *words)) or jobs[-1]
+    subprocess.run(["scancel", "--quiet", *jobs], check=False)
+    for log in Path().glob("slurm-*.out"):  # shown if the test fails
+        print(log, log.read_text())
+
+
+def field(job, name):
+    return call("squeue", "--noheader", "--states=all", f"--Format={name}:", f"--job={job}")
+
+
+def wait_for(job, condition):
+    wait_until(lambda: condition() or field(job, "State") in ("FAILED", "COMPLETED"), PATIENCE_SECONDS, pause=0.5)
+    assert condition(), field(job, "State")
+
+
+def run_out_of_time(job):
+    """Slurm warns three minutes before the limit, when it next looks, which it does twice a minute."""
+    call("scontrol", "update", f"job={job}", "TimeLimit=3")
+
+
+def pre_empt(job, resource):
+    nodes = field(job, "NodeList")
+    call("srun", "--partition=urgent", f"--gres={resource}:1", f"--nodelist={nodes}", "true")
+
+
+def restart(job, run, step):
+    """Slurm would keep a requeued job waiting for two minutes, and refuses to start it in the second that it ended."""
+    wait_for(job, lambda: field(job, "State") == "PENDING")
+    assert (status(run)["state"], status(run)["step"]) == ("stopped", step)
+    call("scontrol", "update", f"job={job}", "TimeLimit=60", "StartTime=now+2")
+
+
+def held_at(*steps):
+    return {**harness.TINY_NETWORK, "+train#handlers": [{"_target_": "held.Hold", "steps": steps}]}
+
+
+def starts(run):
+    return [(start["step"], start["ranks"]) for start in json.loads((run / "run.json").read_text())["starts"]]
+
+
+def test_srun_around_torchrun(dataset, reference_run, tmp_path):
+    meeting = ["--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint=localhost:{harness.free_port()}"]
+    output = call("srun", "--nodes=2", "python", "-m", "torch.distributed.run", *meeting, *bundle_words(dataset, "run"))
     assert "Ranks: 2" in output
-    assert losses(tmp_path) == pytest.approx(losses(reference_run), abs=1e-4)
+    assert losses(tmp_path / "run") == pytest.approx(losses(reference_run), abs=1e-4)
 
 
-def test_the_sbatch_example_saves_requeues_and_finishes(dataset, tmp_path):
+def test_the_example_on_two_nodes_outlasts_its_time_and_a_pre_emption(dataset, reference_run, tmp_path, sbatch):
     lines = (harness.ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
     script, run = tmp_path / "train.sbatch", tmp_path / "run"
     script.write_text("".join(line for line in lines if "--gpus" not in line))
-    flags = as_flags({"dataset_dir": dataset, "output_dir": run, **harness.TINY, "epochs": 4})
-    size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--mem-per-cpu=2G"]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    job = call(
-        "sbatch", "--parsable", *size, script, catalogue.find("dynunet_ddp"), *flags, cwd=tmp_path, env=environment
-    )
-    try:
-        wait_until(lambda: losses(run))
-        call("scancel", "--batch", "--signal=USR1", job)
-        wait_until(lambda: call("squeue", "--noheader", "--format=%T", f"--job={job}") == "PENDING")
-        assert (status(run)["state"], status(run)["reason"]) == ("stopped", "SIGUSR1")
-        call("scontrol", "update", f"job={job}", "StartTime=now+15")  # Slurm refuses a restart in the same second
-        wait_until(lambda: status(run)["state"] == "finished", timeout=400)
-        assert len(losses(run)) == 20
-    finally:
-        subprocess.run(["scancel", job], check=False)
+    flags = {"dataset_dir": dataset, "output_dir": run, **harness.TINY}
+    flags["config_file"] = repr(harness.configs(overlay=held_at(3, 7)))  # the last one counts
+    place = ["--nodes=2", "--ntasks-per-node=1", "--partition=spare", "--gres=example:1"]
+    job = sbatch(*place, script, catalogue.find("dynunet_ddp"), *as_flags(flags))
+    wait_for(job, (run / "held_3").exists)
+    run_out_of_time(job)
+    restart(job, run, 3)
+    wait_for(job, (run / "held_7").exists)
+    pre_empt(job, "example")
+    restart(job, run, 7)
+    wait_for(job, lambda: field(job, "State") == "COMPLETED")
+    assert starts(run) == [(0, 2), (3, 2), (7, 2)]
+    assert losses(run) == pytest.approx(losses(reference_run), abs=1e-4)
+
+
+def test_folds_as_an_array_outlast_their_time_and_a_pre_emption(dataset, reference_run, tmp_path, sbatch):
+    root, overlay = tmp_path / "my folds", harness.configs(overlay=held_at(3))[-1]
+    flags = {"dataset_dir": dataset, "output_dir": root, "overlay": overlay, "folds": "0,1", "device": "cpu"}
+    harness.command("folds", "dynunet_ddp", "--slurm", *as_flags(flags | harness.TINY)).succeed()
+    array = sbatch("--partition=spare", "--gres=folds:1", root / "folds.sbatch")
+    tasks = {f"{array}_{fold}": root / f"fold_{fold}" for fold in range(2)}
+    for task, run in tasks.items():
+        wait_for(task, (run / "held_3").exists)
+    run_out_of_time(f"{array}_1")
+    pre_empt(f"{array}_0", "folds")
+    for task, run in tasks.items():
+        restart(task, run, 3)
+    for task, run in tasks.items():
+        wait_for(task, lambda task=task: field(task, "State") == "COMPLETED")
+        assert starts(run) == [(0, 1), (3, 1)]
+    harness.command("folds", "dynunet_ddp", "--collect", "--output_dir", root).succeed()
+    assert len({row["case"] for row in read_table(root / "cases.csv")}) == 4
+    assert losses(root / "fold_0") == losses(reference_run)
+
+
+def test_what_is_typed_in_the_shell_of_a_step_runs_alone_unless_srun_starts_it(dataset, tmp_path):
+    who = shlex.join(["python", "-c", "from rankwise.core.ranks import slurm; print(slurm.tasks())"])
+    labels = shlex.quote(str(dataset / "labelsTr"))
+    lines = [f"{who} >typed", f"srun --overlap {who} >started", f"rankwise score {labels} {labels} >scores"]
+    keyboard, terminal = pty.openpty()
+    command = ["srun", "--ntasks=4", "--pty", "bash", "--norc"]
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal) as shell:
+        try:
+            wait_until(lambda: b"bash" in os.read(keyboard, 4096), PATIENCE_SECONDS)  # its prompt
+            os.write(keyboard, f"{' && '.join(lines)}; exit\n".encode())
+            assert shell.wait(PATIENCE_SECONDS) == 0, os.read(keyboard, 4096)
+        finally:
+            shell.terminate()
+            os.close(keyboard), os.close(terminal)
+    assert [Path(name).read_text().split() for name in ("typed", "started")] == [["1"], ["4"] * 4]
+    assert "1.000" in Path("scores").read_text()

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from rankwise.core.ranks import slurm
 from rankwise.errors import UserError
 from rankwise_tools.arguments import as_flags, count, number
 from rankwise_tools.running.launch import run_ranks
@@ -58,7 +59,7 @@ def doctor(
     settings = {name: _option(name, text) for name, text in given.items()}
     settings |= {"backend": backend, "cache_dir": cache_dir, "timeout": number("timeout", timeout, 1)}
     if nproc is not None and (ranks := count("nproc", nproc)) > 1:
-        if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
+        if os.environ.get("WORLD_SIZE", "1") != "1" or slurm.tasks() > 1:
             raise UserError("A launcher has already started several ranks. Leave --nproc out.")
         flags = as_flags({name: value for name, value in settings.items() if value is not None})
         sys.exit(run_ranks([sys.executable, "-m", "rankwise_tools", "doctor", *flags], ranks))

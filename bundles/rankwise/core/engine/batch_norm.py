@@ -13,15 +13,21 @@ from rankwise.core.ranks import world
 
 
 def can_span(layer: nn.Module) -> bool:
-    return type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    return type(layer).forward is _BatchNorm.forward
+
+
+class BatchNorm(_BatchNorm):
+    """What a `SyncBatchNorm` becomes, lest it wait for ranks that sit out or that do not time a pass."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        pass
 
 
 class GlobalBatchNorm:
     """`group` is the process group that shares the batch, or None."""
 
     def __init__(self, network: nn.Module, group: Any) -> None:
-        wanted = nn.SyncBatchNorm if group is None else _BatchNorm
-        layers = [layer for layer in network.modules() if isinstance(layer, wanted) and can_span(layer)]
+        layers = [] if group is None else filter(can_span, network.modules())
         self.forwards, self.group = {layer: partial(self._forward, layer) for layer in layers}, group
 
     @contextmanager

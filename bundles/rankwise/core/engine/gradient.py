@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from rankwise.core.engine.batch_norm import GlobalBatchNorm, can_span
+from rankwise.core.engine.batch_norm import BatchNorm, GlobalBatchNorm, can_span
 from rankwise.core.engine.objective import Objective, Statistics
 from rankwise.core.ranks import heartbeat, world
 from rankwise.core.ranks.clock import Mark
@@ -58,6 +58,9 @@ class Gradient:
         """Refuse what cannot work, before anything is cached."""
         if isinstance(self.network, DistributedDataParallel):
             raise UserError("The network is wrapped for DDP, which the trainer does. Leave out multi_gpu_train.json.")
+        for layer in self.network.modules():
+            if type(layer).forward is nn.SyncBatchNorm.forward:
+                layer.__class__ = BatchNorm
         updated = {weight for group in self.trainer.optimizer.param_groups for weight in group["params"]}
         if updated - {*self.network.parameters()} and self.trainer.loader.training_ranks > 1:
             raise UserError(
@@ -135,6 +138,9 @@ class Gradient:
                 )
         # torch 2.13 renamed this argument. The attribute kept its name, and leaves the first broadcast on.
         sync_buffers = ddp.pop("forward_sync_buffers", ddp.pop("broadcast_buffers", False))
+        for weight in self.network.parameters():
+            if weight.requires_grad and 1 in weight.shape and not weight._backward_hooks:
+                weight.register_hook(partial(_with_strides, weight.stride()))
         ids = [self.device.index] if self.device.type == "cuda" else None
         self.model = DistributedDataParallel(self.model, ids, process_group=self.group, **ddp)
         self.model.broadcast_buffers = sync_buffers
@@ -234,6 +240,13 @@ class Gradient:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _with_strides(strides: tuple[int, ...], grad: Tensor | None) -> Tensor | None:
+    """An axis of length 1 may have any stride, but DDP takes another than the weight's for another layout."""
+    if grad is None or any(n > 1 and a != b for n, a, b in zip(grad.shape, grad.stride(), strides, strict=True)):
+        return grad
+    return grad.as_strided(grad.shape, strides)
 
 
 def _with_rows(table: Statistics, filled: int, slots: range, own: Statistics) -> Statistics:

@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from ignite.engine import Events
 
 from rankwise import owned
@@ -18,9 +17,6 @@ from rankwise.core.ranks.clock import PARTS, STEP_PARTS, clock
 from rankwise.core.ranks.job import Job
 
 logger = logging.getLogger(__name__)
-
-# Our own CUDA context and NCCL's buffers are not in torch's books either.
-FOREIGN_DEVICE_BYTES = 3 * 2**30
 
 
 class Diagnosis:
@@ -44,6 +40,7 @@ class Diagnosis:
         self.start_up_seconds = time.time() - self.started
         self.at_start = clock.read()  # a host application runs one trainer many times
         self.steps, self.reached = 0, engine.state.iteration
+        self.card: tuple[str, int] | None = None
         self.in_steps = dict.fromkeys((*STEP_PARTS, "without_a_core"), 0.0)
         self.stretch: tuple[dict[str, float], cores.Threads] | None = None
 
@@ -80,10 +77,15 @@ class Diagnosis:
             "wall_seconds": round(time.time() - self.started, 3),
             "seconds": {part: round(seconds.get(part, 0.0), 3) for part in PARTS},
             "steady_seconds": {part: round(value, 4) for part, value in self.in_steps.items()},
-            "device_is_shared": _device_is_shared(engine.state.device),
         }
+        if aloud and engine.state.device.type == "cuda":  # the driver takes a while to answer
+            from rankwise.core.ranks import cards
+
+            self.card = cards.users(engine.state.device)
         with clock.measure("waiting"):
-            ranks, slots = zip(*world.gather([mine, len(getattr(loader, "slots", [0]))]), strict=True)
+            ranks, slots, used = zip(*world.gather([mine, len(getattr(loader, "slots", [0])), self.card]), strict=True)
+        for rank, card in zip(ranks, used, strict=True):
+            rank["device_is_shared"] = bool(card) and card[1] > sum(other[0] == card[0] for other in used if other)
         if not (world.current().is_leader and self.steps):
             return
         from rankwise.core.handlers.verdict import Circumstances, diagnose  # only rank 0 needs it
@@ -104,10 +106,3 @@ class Diagnosis:
         with clock.measure("saving"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             owned.write_json(self.path, {**report, "ranks": ranks})
-
-
-def _device_is_shared(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - torch.cuda.memory_reserved(device) > FOREIGN_DEVICE_BYTES

@@ -4,7 +4,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -33,8 +32,6 @@ NCCL_REMEDY = (
     "NCCL_DEBUG=INFO shows where NCCL stops. Within a node, try NCCL_P2P_DISABLE=1, and --gpus-per-node instead of "
     "--gpus-per-task; between nodes, set NCCL_SOCKET_IFNAME or try NCCL_IB_DISABLE=1. --backend gloo needs no NCCL."
 )
-# Slurm numbers the batch script and interactive shells as steps from here up. They are not parallel tasks.
-FIRST_SPECIAL_SLURM_STEP = 2**32 - 16
 
 
 @dataclass(frozen=True)
@@ -81,9 +78,11 @@ def current() -> World:
         rank, size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-    elif (size := _slurm_tasks()) > 1:
-        local_size = -(-size // int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1))))
-        return World(int(env["SLURM_PROCID"]), size, int(env.get("SLURM_LOCALID", 0)), local_size, "srun")
+    elif "SLURM_PROCID" in env:
+        from rankwise.core.ranks import slurm
+
+        place = int(env["SLURM_PROCID"]), slurm.tasks(), int(env.get("SLURM_LOCALID", 0)), slurm.tasks_a_node()
+        return World(*place, "srun") if slurm.tasks() > 1 else World()
     else:
         return World()
     return World(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)), _launcher())
@@ -107,20 +106,6 @@ def _launcher() -> str:
     return "spawn" if multiprocessing.parent_process() else "other"
 
 
-def _slurm_tasks() -> int:
-    env = os.environ
-    step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID"))
-    in_step = int(step) < FIRST_SPECIAL_SLURM_STEP if step else "SLURM_STEP_NUM_TASKS" in env
-    if not in_step or "SLURM_PROCID" not in env:
-        return 1
-    return int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
-
-
-def first_slurm_host(nodelist: str) -> str:
-    """`gpu[03-05,09],big1` gives `gpu03`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
-
-
 def launcher_pid() -> int | None:
     """The process whose death should end this rank."""
     launcher = current().launcher
@@ -137,10 +122,9 @@ def error_file() -> str | None:
 def _master(world: World) -> tuple[str, int]:
     env = dict(os.environ)
     if world.launcher == "srun":
-        nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
-        env.setdefault("MASTER_ADDR", first_slurm_host(nodes or "localhost"))
-        job_step = int(env.get("SLURM_JOB_ID", 0)) * 16 + int(env.get("SLURM_STEP_ID", 0))
-        env.setdefault("MASTER_PORT", str(15000 + job_step % 15000))
+        from rankwise.core.ranks import slurm
+
+        env = slurm.rendezvous() | env
     if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT", "").isdigit()):
         raise UserError(f"WORLD_SIZE is {world.size}, but MASTER_ADDR or MASTER_PORT is not set or valid. Set both.")
     return env["MASTER_ADDR"], int(env["MASTER_PORT"])

@@ -56,6 +56,12 @@ class SplitGradient(PatchGradient):
         self.team.group = world.first_ranks(self.loader.training_ranks, self.team.size)
         return precision
 
+    def set_up(self, scaler: torch.amp.GradScaler, group: Any, ddp: dict[str, Any]) -> None:
+        """With one bucket, DDP starts only after the team's last exchange: NCCL may deadlock on two groups at once."""
+        others = {name: value for name, value in ddp.items() if not name.startswith("bucket_cap_mb")}
+        size = sum(weight.nbytes for weight in self.network.parameters())
+        super().set_up(scaler, group, {**others, "bucket_cap_mb": size // 2**20 + 1})
+
     def __call__(self, batch: Sequence[Sample], seed: int, filled: int) -> Tensor:
         self.halos = self.team.waits = []
         loss = super().__call__(batch, seed, filled)

@@ -14,6 +14,10 @@ from rankwise.core.ranks.exchange import start_exchange
 Pair = Sequence[Tensor | None]  # what goes with the lower neighbour, and with the higher
 
 
+def _at_least_fp32(tensor: Tensor, **how: Any) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), **how)
+
+
 class Team:
     """`waits` are the stretches that this rank has stood still for the others.
 
@@ -32,8 +36,7 @@ class Team:
 
     def summed(self, tensor: Tensor) -> Tensor:
         """In at least fp32, and without a gradient."""
-        kind = torch.promote_types(tensor.dtype, torch.float32)
-        total = tensor.detach().to(kind, memory_format=torch.contiguous_format, copy=True)
+        total = _at_least_fp32(tensor.detach(), memory_format=torch.contiguous_format, copy=True)
         with self._waiting():
             world.sum_over(self.group, total)
         return total
@@ -43,6 +46,8 @@ class Team:
 
         All ranks pass the same shapes. What would cross an end of the patch is dropped, and None comes from there.
         """
+        if self.device.type == "cpu":  # where a thin slab is convolved in fp32, and its neighbour may not be
+            outgoing = [part if part is None else _at_least_fp32(part) for part in outgoing]
         sends, receives = {}, {}
         neighbours = (self.index - 1, self.index + 1)
         for neighbour, given, like in zip(neighbours, outgoing, outgoing[::-1], strict=True):

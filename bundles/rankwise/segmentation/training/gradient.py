@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from monai.engines import IterationEvents
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.utils.data import default_collate
 
 from rankwise.core.engine.events import last_step_of
@@ -81,6 +82,10 @@ class PatchGradient(Gradient):
             job.precision = "fp16"  # it was chosen over bf16, or is all that the earlier card had
         left = last_step_of(self.trainer) - state.iteration
         state.tuning = tuning.choose(job, left, state.tuning, state.precision is not None, self._trial)
+        is_swin = any(hasattr(module, "attends_by_cell") for module in self.network.modules())
+        if is_swin and options.compile is True and self.device.type == "cpu":
+            logger.warning("A Swin network is not compiled on a CPU, where that takes many minutes. It runs eagerly.")
+            state.tuning["chosen"]["compile"] = False
         self._use(chosen := tuning.Tuning(**state.tuning["chosen"]))
         job.precision = chosen.precision
         return chosen.precision
@@ -95,13 +100,13 @@ class PatchGradient(Gradient):
         with closing(self.loader.steps(step, step + 1)) as batches:
             samples = next(batches)[: self.micro_batch_size]
 
-        def one_pass() -> None:
-            with self.rehearsal():
-                self.objective.reduce(self.forward(self.model, samples, 0)).backward()
+        def one_pass(scaler: GradScaler) -> None:
+            with self.rehearsal():  # unscaled, many of fp16's gradients would be zeros, on which a card runs faster
+                scaler.scale(self.objective.reduce(self.forward(self.model, samples, 0))).backward()
 
         def prepare(candidate: tuning.Tuning) -> Callable[[], None]:
             self._use(candidate)
-            return one_pass
+            return partial(one_pass, GradScaler(self.device.type, enabled=candidate.precision == "fp16"))
 
         return prepare if samples else None
 

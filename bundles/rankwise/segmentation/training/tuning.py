@@ -67,25 +67,34 @@ def _slowest(trial: Trial | None, tuning: Tuning, device: torch.device, must_wor
     results = world.gather([seconds, fault])
     for rank, (_, cause) in enumerate(results):
         if cause:
-            if tuning.compile:
-                logger.warning("torch.compile failed on rank %d, so all ranks run eagerly (%s).", rank, cause)
-            else:
-                logger.info("%s failed on rank %d (%s).", tuning, rank, cause)
+            level = logging.WARNING if tuning.compile else logging.INFO
+            logger.log(level, "A pass (%s) failed on rank %d, so no rank runs that way (%s).", tuning, rank, cause)
             return math.inf
     return max(seconds for seconds, _ in results)
 
 
-def _fastest(trial: Trial | None, device: torch.device, plain: Tuning, choices: dict[str, Any]) -> Tuning:
-    """Try each of `choices` in turn on the best so far."""
-    best, least = plain, _slowest(trial, plain, device, must_work=True)
-    timings = [f"{plain}: {1000 * least:.1f} ms"]
-    for name, value in choices.items():
-        other = replace(best, **{name: value})
-        seconds = _slowest(trial, other, device, must_work=False)
-        timings.append(f"{other}: {1000 * seconds:.1f} ms" if seconds < math.inf else f"{other}: failed")
-        if seconds * MARGIN < least:
-            best, least = other, seconds
-    logger.info("Chose %s. One pass took: %s.", best, "; ".join(timings))
+def _fastest(trial: Trial | None, device: torch.device, plain: Tuning, choices: set[str]) -> Tuning:
+    """Try each of `choices` in turn on the best so far. Compiling changes which layout is faster, so it gets both."""
+    times: dict[Tuning, float] = {}
+
+    def faster(best: Tuning, other: Tuning) -> Tuning:
+        for tuning in (best, other):
+            if tuning not in times:
+                times[tuning] = _slowest(trial, tuning, device, must_work=tuning is best)
+        return other if times[other] * MARGIN < times[best] else best
+
+    best = replace(plain, compile=False)
+    if "precision" in choices:
+        best = faster(best, replace(best, precision="fp16"))
+    best = replace(best, compile=plain.compile)
+    if "channels_last" in choices:
+        best = faster(best, replace(best, channels_last=True))
+    if "compile" in choices:
+        best = faster(best, compiled := replace(best, compile=True))
+        if "channels_last" in choices and times[compiled] < math.inf:
+            best = faster(best, replace(compiled, channels_last=not compiled.channels_last))
+    lines = [f"{one}: {1000 * time:.1f} ms" if time < math.inf else f"{one}: failed" for one, time in times.items()]
+    logger.info("Chose %s. One pass took: %s.", best, "; ".join(lines))
     return best
 
 
@@ -108,14 +117,13 @@ def choose(
         if chosen.compile and not plain.compile:  # this node may lack the compiler that the last one had
             chosen = replace(chosen, compile=_slowest(make_trial(), chosen, device, must_work=False) < math.inf)
         return {"chosen": asdict(chosen), "for": setting}
-    choices: dict[str, Any] = {}
-    if options.precision == "auto" and job.precision == "bf16" and not keeps_precision:
-        choices["precision"] = "fp16"
-    if options.channels_last == "auto":
-        choices["channels_last"] = True
-    if options.compile == "auto" and options.ranks_per_patch == 1 and steps_left >= STEPS_TO_REPAY_COMPILING:
-        choices["compile"] = True
+    repays = options.ranks_per_patch == 1 and steps_left >= STEPS_TO_REPAY_COMPILING
+    is_open = {
+        "precision": options.precision == "auto" and job.precision == "bf16" and not keeps_precision,
+        "channels_last": options.channels_last == "auto",
+        "compile": options.compile == "auto" and repays,
+    }
+    choices = {name for name, value in is_open.items() if value}
     if not choices or torch.backends.cudnn.deterministic:  # no two timings are alike
         return {"chosen": asdict(plain)}
-    best = _fastest(make_trial(), device, replace(plain, compile=False), choices)
-    return {"chosen": asdict(replace(best, compile=best.compile or plain.compile)), "for": setting}
+    return {"chosen": asdict(_fastest(make_trial(), device, plain, choices)), "for": setting}
