@@ -16,7 +16,7 @@ WHEELS_PYTHON ?= 3.12
 # For `make cuda`, as `python -m benchmarks.cuda --help` lists them.
 ARGS ?=
 
-.PHONY: setup demo test test-slow test-oldest lint bench wheels cuda cuda-rehearsal cuda-packages
+.PHONY: setup demo test test-slow test-oldest oldest-packages lint bench wheels cuda cuda-rehearsal cuda-packages
 
 setup: .venv/.installed
 
@@ -40,8 +40,10 @@ $(OLDEST)/bin/python:
 		"with micromamba. Install that, or name an environment that has both: OLDEST=/its/folder" >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(OLDEST) --channel conda-forge python=3.10 pytorch-cpu=2.8.0 pip
 
-test-oldest: setup $(OLDEST)/bin/python
+oldest-packages: $(OLDEST)/bin/python
 	$(OLDEST)/bin/python -m pip install --quiet . pytest pytest-timeout
+
+test-oldest: setup oldest-packages
 	RANKWISE_OLDEST_ENVIRONMENT=$(OLDEST) $(BIN)/python -m pytest -m slow tests/project/test_oldest.py
 	$(OLDEST)/bin/python -m pytest $(foreach name,accelerate boxed fingerprint losses sliding_window swin transforms, \
 		$(shell find tests -name test_$(name).py))

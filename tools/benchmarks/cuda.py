@@ -70,14 +70,12 @@ def _check_and_compile(parts: Parts, wanted: str, rehearse: bool, card_bytes: in
             if made["outcome"] != "passed":
                 continue
             task = tasks[network] = made["result"]
-            calls: dict[str, tuple[str, dict[str, Any]]] = {
-                "rankwise": ("ours", {"scratch": parts.scratch}),
-                "MONAI, channels-last": ("stock", {"channels_last": True}),
-                "MONAI": ("stock", {"channels_last": False}),
-            }
-            for who, (side, arguments) in calls.items():
-                part = (parts, f"{network} compiled by {who}", deadline, side, "compile_ahead")
-                running.append(compiling.submit(_call, *part, task=task, **arguments))
+            for channels_last in (True,) if rehearse else (True, False):
+                for who, side, more in (("rankwise", "ours", {"scratch": parts.scratch}), ("MONAI", "stock", {})):
+                    name = f"{network} compiled by {who}{', channels-last' * channels_last}"
+                    part = (parts, name, deadline, side, "compile_ahead")
+                    arguments: dict[str, Any] = {"task": task, "channels_last": channels_last, **more}
+                    running.append(compiling.submit(_call, *part, **arguments))
         for future in running:
             future.result()
     return tasks

@@ -12,7 +12,7 @@ SMALL_DYNUNET = {"filters": [4, 8, 8, 8], "patch": [16, 24, 16]}
 # Each makes a task, at the published size or, if `small`, at one for the CPU.
 NETWORKS: dict[str, Callable[[bool], workspace.Task]] = {
     "dynunet": lambda small: workspace.organs() | SMALL_DYNUNET if small else workspace.brains(),
-    "swin": workspace.abdomens,
+    "swin": lambda small: workspace.abdomens(small) | ({"batch": 1} if small else {}),
 }
 
 

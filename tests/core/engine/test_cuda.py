@@ -3,7 +3,6 @@
 import json
 import math
 import multiprocessing
-import os
 from pathlib import Path
 
 import nibabel as nib
@@ -12,17 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import adopting
+import card
 import harness
-from benchmarks.sides.meters import REHEARSAL
+from card import BACKEND, DEVICE
 from harness import losses, records
 from rankwise_tools.data import phantoms
+from rankwise_tools.running.adopt import adopt
+from tools.running import test_adopt
 
 GPUS = torch.cuda.device_count()
-DEVICE, BACKEND = ("cpu", "gloo") if os.environ.get(REHEARSAL) else ("cuda", "nccl")
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(DEVICE == "cuda" and not GPUS, reason="needs a GPU, and `-m cuda`"),
-]
+pytestmark = [pytest.mark.cuda, card.needed]
 
 # cuDNN rounds fp32 convolutions to TF32 and picks its algorithms by timing them, so no two runs agree exactly.
 CLOSE = 2e-2
@@ -93,8 +92,8 @@ def train_in_a_group_of_one(words, counter):
     """One rank needs no process group, so the step is handed one."""
     from rankwise.core.engine import gradient
 
-    card = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1, **card)
+    place = {"device_id": torch.device("cuda", 0)} if DEVICE == "cuda" else {}
+    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=1, **place)
     set_up, reduce, reductions = gradient.Gradient.set_up, dist.all_reduce, []
     gradient.Gradient.set_up = lambda own, scaler, _, ddp: set_up(own, scaler, dist.group.WORLD, ddp)
     dist.all_reduce = lambda tensor, *more, **named: (
@@ -142,8 +141,29 @@ class TestRanks:
 
 class TestCompiling:
     def test_two_compiled_ranks_keep_the_losses(self, dataset, gpu_run, tmp_path):
-        train(dataset, tmp_path, compile=True, **ONE_CARD).succeed()
+        train(dataset, tmp_path, {"+train#handlers": [{"_target_": "card.Trace"}]}, compile=True, **ONE_CARD).succeed()
         assert losses(tmp_path) == pytest.approx(losses(gpu_run), abs=5 * CLOSE)
+
+
+class TestAdopted:
+    """A bundle in the zoo's style, with BatchNorm, batch Dice and ignite's metrics."""
+
+    @pytest.fixture(scope="class")
+    def start(self, tmp_path_factory):
+        adopt(str(bundle := test_adopt.write(tmp_path_factory.mktemp("bundle"))))
+        return lambda *words, **flags: adopting.start(bundle, *words, **flags).wait(LIMIT_SECONDS).succeed()
+
+    def test_two_ranks_that_are_stopped_train_as_one_does(self, start, tmp_path):
+        exact, two = {"train#trainer#amp": False}, tmp_path / "two"
+        assert f"Devices: {DEVICE}" in start(tmp_path / "one", exact).output
+        for state in ("stopped", "finished"):
+            start(two, exact | harness.mishap("SIGTERM", 4, tmp_path), ranks=2)
+            assert harness.status(two)["state"] == state
+        assert len(losses(two)) == 9 and losses(two) == pytest.approx(losses(tmp_path / "one"), abs=CLOSE)
+
+    def test_it_trains_and_validates_under_amp(self, start, tmp_path):
+        start(tmp_path)
+        assert all(map(math.isfinite, losses(tmp_path))) and len(records(tmp_path, "validation")) == 4
 
 
 class TestSwin:

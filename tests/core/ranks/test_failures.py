@@ -12,7 +12,7 @@ import torch
 
 import harness
 from harness import SLOW_STEPS, assert_same_run, losses, mishap, status, train, wait_until
-from rankwise.core.ranks import failure
+from rankwise.core.ranks import remedies
 
 
 def spoil(kind, root):
@@ -151,7 +151,7 @@ def test_a_full_disk_gets_a_remedy_and_leaves_checkpoints_whole(dataset, referen
 def test_a_full_dev_shm_gets_a_remedy(dataset, tmp_path):
     overlay = {"extra_transforms": [{"_target_": "parts.FillSharedMemory"}]}
     error = train(dataset, tmp_path, overlay=overlay, num_workers=1).wait().error.strip()
-    assert "</torch_" in error and error.endswith(failure.SHARED_MEMORY_REMEDY)
+    assert "</torch_" in error and error.endswith(remedies.SHARED_MEMORY)
 
 
 def test_running_out_of_memory_in_validation_does_not_blame_the_batch(dataset, tmp_path):

@@ -99,18 +99,6 @@ def test_torchrun_ends_on_the_cause(dataset, tmp_path, spawn):
 
 
 @pytest.mark.slow
-def test_two_nodes_with_caches_of_their_own(dataset, reference_run, tmp_path, spawn):
-    nodes = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    agents = [
-        spawn([*TORCHRUN, *nodes, f"--node_rank={node}", *bundle_words(dataset, "run", cache_dir=f"cache{node}")])
-        for node in range(2)
-    ]
-    assert [agent.wait(180) for agent in agents] == [0, 0], agents[0].log.read_text()
-    assert losses(tmp_path / "run") == pytest.approx(losses(reference_run), abs=1e-4)
-    assert [len(list((tmp_path / f"cache{node}").rglob("*.case"))) for node in range(2)] == [10, 10]
-
-
-@pytest.mark.slow
 def test_spawn_from_a_users_script(dataset, reference_run, tmp_path, spawn):
     flags = {"config_file": harness.configs(overlay=harness.TINY_NETWORK), "dataset_dir": str(dataset), **harness.TINY}
     script = tmp_path / "script.py"

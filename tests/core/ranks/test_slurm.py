@@ -78,11 +78,12 @@ def starts(run):
     return [(start["step"], start["ranks"]) for start in json.loads((run / "run.json").read_text())["starts"]]
 
 
-def test_srun_around_torchrun(dataset, reference_run, tmp_path):
+def test_srun_around_torchrun_on_nodes_with_caches_of_their_own(dataset, reference_run, tmp_path):
     meeting = ["--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint=localhost:{harness.free_port()}"]
-    output = call("srun", "--nodes=2", "python", "-m", "torch.distributed.run", *meeting, *bundle_words(dataset, "run"))
-    assert "Ranks: 2" in output
+    torchrun = shlex.join(["python", "-m", "torch.distributed.run", *meeting, *bundle_words(dataset, "run")])
+    assert "Ranks: 2" in call("srun", "--nodes=2", "sh", "-c", f"{torchrun} --cache_dir=cache$SLURM_NODEID")
     assert losses(tmp_path / "run") == pytest.approx(losses(reference_run), abs=1e-4)
+    assert [len(list((tmp_path / f"cache{node}").rglob("*.case"))) for node in range(2)] == [10, 10]
 
 
 def test_the_example_on_two_nodes_outlasts_its_time_and_a_pre_emption(dataset, reference_run, tmp_path, sbatch):

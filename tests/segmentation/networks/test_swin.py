@@ -7,6 +7,7 @@ import torch
 from monai.data import MetaTensor, list_data_collate
 from monai.networks.nets import swin_unetr as stock
 
+import card
 from meta_device import META, Meter
 from rankwise.errors import UserError
 from rankwise.segmentation.networks import swin, window_attention
@@ -226,14 +227,15 @@ def test_bad_feature_size_is_named():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@card.needed
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scores", [2**26, 2**20])
 def test_cuda_agrees_with_stock(dtype, scores, monkeypatch):
+    monkeypatch.setattr(swin, "attend_by_cell", window_attention.attend_fused)  # for a rehearsal
     monkeypatch.setattr(window_attention, "FUSED_SCORES", scores)
     theirs, ours = stages()
-    x = torch.randn(2, 6, 8, 9, 16, device="cuda")
-    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
-        actual = results(ours.cuda(), x)
-    for got, expected in zip(actual, results(theirs.cuda(), x), strict=True):
+    x = torch.randn(2, 6, 8, 9, 16, device=card.DEVICE)
+    with torch.autocast(card.DEVICE, dtype, enabled=dtype != torch.float32):
+        actual = results(ours.to(card.DEVICE), x)
+    for got, expected in zip(actual, results(theirs.to(card.DEVICE), x), strict=True):
         assert (got - expected).norm() < (1e-3 if dtype == torch.float32 else 0.1) * expected.norm()

@@ -10,6 +10,7 @@ import torch
 from monai import transforms as monai
 from monai.data import MetaTensor
 
+import card
 import rankwise
 from meta_device import META, Meter
 from rankwise import Stages, UserError
@@ -120,11 +121,11 @@ def test_the_loader_sends_pinned_samples_a_step_ahead():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@card.needed
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("chain", ["all fire", "turns", "views"])
 def test_cuda_gets_the_cpus_samples(chain, workers):
-    loaders = loader(torch.device("cuda", 0), CHAINS[chain], workers), loader(CPU, CHAINS[chain])
+    loaders = loader(torch.empty(0, device=card.DEVICE).device, CHAINS[chain], workers), loader(CPU, CHAINS[chain])
     for actual, expected in zip(*(list(each.steps(2, 12)) for each in loaders), strict=True):
         assert [sample.pop("name") for sample in actual] == [sample.pop("name") for sample in expected]
         torch.testing.assert_close(actual, expected, atol=2e-2, rtol=0, check_device=False)  # TF32 may be on

@@ -13,12 +13,12 @@ WARM_UP_STEPS = 2
 REHEARSAL = "RANKWISE_CUDA_REHEARSAL"
 
 
-def begin_on_card() -> bool:
-    """Whether this is a rehearsal, which traces what it is told to compile but generates no code for the CPU."""
+def begin_on_card(traces: bool = False) -> bool:
+    """Whether this is a rehearsal. That generates no code for the CPU, and runs eagerly unless it `traces`."""
     import torch
 
     if rehearsal := bool(os.environ.get(REHEARSAL)):
-        torch.compiler.set_stance(force_backend="aot_eager")
+        torch.compiler.set_stance("default" if traces else "force_eager", force_backend="aot_eager" if traces else None)
     return rehearsal
 
 

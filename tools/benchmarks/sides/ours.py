@@ -16,7 +16,6 @@ from monai.transforms import Transform
 from benchmarks.sides import meters
 from rankwise.core.engine import trainer
 from rankwise.core.ranks import process, world
-from rankwise.segmentation.networks import swin
 from rankwise.segmentation.sampling.loaders import PatchLoader
 from rankwise.segmentation.training import tuning
 from rankwise_tools import catalogue
@@ -194,13 +193,13 @@ def in_turns(task: Task, scratch: str, turns: dict[str, Any], **options: Any) ->
     return seen["engine"].state.turns  # type: ignore[no-any-return]
 
 
-def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
+def long_run(task: Task, scratch: str, steps: int = 100, **fixed: Any) -> dict[str, Any]:
     """The first steps of a run of the published length, which chooses its own precision, layout and compiling."""
-    options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250}
-    if meters.begin_on_card():
-        steps, options = min(steps, 4), {**options, "num_workers": 1}
+    options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250, **fixed}
+    if meters.begin_on_card(traces="compile" in fixed):
+        steps, options = min(steps, 2), {**options, "num_workers": 1, "cpu_kernels": False}
         vars(tuning)["TIMED_DEVICES"], vars(trainer)["EAGER_DEVICES"] = ("cpu",), ()  # treat the CPU as a card
-        swin._Block.attends_by_cell = False
+        vars(tuning).update(WARM_UP_PASSES=1, TIMED_PASSES=1)
     # The warm-up also uses up the batches that the workers made while the first step compiled.
     first = 1 + steps // 2
     overlay: dict[str, Any] = {
@@ -220,9 +219,9 @@ def long_run(task: Task, scratch: str, steps: int = 100) -> dict[str, Any]:
     }
 
 
-def compile_ahead(task: Task, scratch: str) -> dict[str, Any]:
+def compile_ahead(task: Task, scratch: str, channels_last: bool) -> dict[str, Any]:
     """Fills the cache of cases and the compiler's."""
-    return dict(long_run(task, scratch, steps=1)["start"])
+    return dict(long_run(task, scratch, steps=1, channels_last=channels_last, compile=True)["start"])
 
 
 def inference(images: str, checkpoint: str, scratch: str) -> float:

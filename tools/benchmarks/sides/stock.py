@@ -269,7 +269,7 @@ def compile_ahead(task: Task, channels_last: bool) -> float:
 
 
 def best_settings(task: Task) -> Iterator[dict[str, Any]]:
-    """Both layouts, and then the faster one compiled. No step waits for its loss. Yields all results so far."""
+    """Both layouts, eager and compiled. No step waits for its loss. Yields all results so far."""
     steps = 1 if meters.begin_on_card() else 32
     set_determinism(0)
     torch.backends.cudnn.deterministic = False
@@ -285,12 +285,10 @@ def best_settings(task: Task) -> Iterator[dict[str, Any]]:
             rates[f"{prefix}patches_per_second"] = done * task["batch"] / (meters.settled_time() - began)
         return rates
 
-    layouts = {"MONAI": False, "MONAI, channels-last": True}
-    for name, channels_last in layouts.items():
-        results[name] = measure(channels_last, compiled=False)
-        yield results
-    faster = max(layouts, key=lambda name: results[name]["without_loader_patches_per_second"])
-    yield results | {f"{faster}, compiled": measure(layouts[faster], compiled=True)}
+    for compiled in (False, True):
+        for name, channels_last in (("MONAI, channels-last", True), ("MONAI", False)):
+            results[name + ", compiled" * compiled] = measure(channels_last, compiled)
+            yield results
 
 
 def _predict(network: torch.nn.Module, image: torch.Tensor, task: Task) -> torch.Tensor:

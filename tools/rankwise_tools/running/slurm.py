@@ -1,5 +1,6 @@
-"""The jobs of `rankwise folds` as a Slurm job array."""
+"""The commands under Slurm: leaving a step, and the jobs of `rankwise folds` as a job array."""
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,12 @@ if [ -n "$warned" ] && [ $status -ne 0 ]; then
 fi
 exit $status
 """
+
+
+def leave_the_job() -> None:
+    """Make this process, and those that it starts, wait for no other rank that srun or torchrun has started."""
+    for name in ("SLURM_PROCID", "RANK", "WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"):
+        os.environ.pop(name, None)
 
 
 def script(bundle: str, root: Path, names: Sequence[str], ranks: int, at_once: int | None, on_gpus: bool) -> str:

@@ -14,7 +14,6 @@ from rankwise.core.ranks import remedies, world
 from rankwise.errors import UserError
 
 MONAI_WRAPPERS = ("Failed to evaluate", "Failed to instantiate", "applying transform")
-SHARED_MEMORY_REMEDY = remedies.SHARED_MEMORY
 # Time for the rank that failed first to be seen by the launcher before those that it took with it.
 HEAD_START_SECONDS = 2.0
 

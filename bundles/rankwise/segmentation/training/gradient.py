@@ -83,7 +83,7 @@ class PatchGradient(Gradient):
         left = last_step_of(self.trainer) - state.iteration
         state.tuning = tuning.choose(job, left, state.tuning, state.precision is not None, self._trial)
         is_swin = any(hasattr(module, "attends_by_cell") for module in self.network.modules())
-        if is_swin and options.compile is True and self.device.type == "cpu":
+        if is_swin and options.compile is True and self.device.type not in tuning.TIMED_DEVICES:
             logger.warning("A Swin network is not compiled on a CPU, where that takes many minutes. It runs eagerly.")
             state.tuning["chosen"]["compile"] = False
         self._use(chosen := tuning.Tuning(**state.tuning["chosen"]))
