@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import harness
 from harness import bundle_words, losses, status, wait_until
@@ -37,9 +38,11 @@ def call(*words):
 
 @pytest.fixture
 def sbatch():
-    jobs = []
-    yield lambda *words: jobs.append(call("sbatch", "--parsable", *words)) or jobs[-1]
-    subprocess.run(["scancel", "--quiet", *jobs], check=False)
+    """Submits jobs that can be pre-empted. Tests take turns, lest one pre-empt another's."""
+    jobs, command = [], ["sbatch", "--parsable", "--partition=spare", "--gres=token:1"]
+    with FileLock(f"{CONFIGURATION}.lock"):
+        yield lambda *words: jobs.append(call(*command, *words)) or jobs[-1]
+        subprocess.run(["scancel", "--quiet", *jobs], check=False)
     for log in Path().glob("slurm-*.out"):  # shown if the test fails
         print(log, log.read_text())
 
@@ -58,9 +61,9 @@ def run_out_of_time(job):
     call("scontrol", "update", f"job={job}", "TimeLimit=3")
 
 
-def pre_empt(job, resource):
+def pre_empt(job):
     nodes = field(job, "NodeList")
-    call("srun", "--partition=urgent", f"--gres={resource}:1", f"--nodelist={nodes}", "true")
+    call("srun", "--partition=urgent", "--gres=token:1", f"--nodelist={nodes}", "true")
 
 
 def restart(job, run, step):
@@ -92,13 +95,12 @@ def test_the_example_on_two_nodes_outlasts_its_time_and_a_pre_emption(dataset, r
     script.write_text("".join(line for line in lines if "--gpus" not in line))
     flags = {"dataset_dir": dataset, "output_dir": run, **harness.TINY}
     flags["config_file"] = repr(harness.configs(overlay=held_at(3, 7)))  # the last one counts
-    place = ["--nodes=2", "--ntasks-per-node=1", "--partition=spare", "--gres=example:1"]
-    job = sbatch(*place, script, catalogue.find("dynunet_ddp"), *as_flags(flags))
+    job = sbatch("--nodes=2", "--ntasks-per-node=1", script, catalogue.find("dynunet_ddp"), *as_flags(flags))
     wait_for(job, (run / "held_3").exists)
     run_out_of_time(job)
     restart(job, run, 3)
     wait_for(job, (run / "held_7").exists)
-    pre_empt(job, "example")
+    pre_empt(job)
     restart(job, run, 7)
     wait_for(job, lambda: field(job, "State") == "COMPLETED")
     assert starts(run) == [(0, 2), (3, 2), (7, 2)]
@@ -109,12 +111,12 @@ def test_folds_as_an_array_outlast_their_time_and_a_pre_emption(dataset, referen
     root, overlay = tmp_path / "my folds", harness.configs(overlay=held_at(3))[-1]
     flags = {"dataset_dir": dataset, "output_dir": root, "overlay": overlay, "folds": "0,1", "device": "cpu"}
     harness.command("folds", "dynunet_ddp", "--slurm", *as_flags(flags | harness.TINY)).succeed()
-    array = sbatch("--partition=spare", "--gres=folds:1", root / "folds.sbatch")
+    array = sbatch(root / "folds.sbatch")
     tasks = {f"{array}_{fold}": root / f"fold_{fold}" for fold in range(2)}
     for task, run in tasks.items():
         wait_for(task, (run / "held_3").exists)
     run_out_of_time(f"{array}_1")
-    pre_empt(f"{array}_0", "folds")
+    pre_empt(f"{array}_0")
     for task, run in tasks.items():
         restart(task, run, 3)
     for task, run in tasks.items():
