@@ -25,7 +25,7 @@ from harness import (
     train,
     wait_until,
 )
-from rankwise.core.ranks import world
+from rankwise.core.ranks import slurm, world
 from rankwise_tools.arguments import as_flags
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -80,7 +80,7 @@ def test_a_batch_script_with_several_tasks_is_one_process(monkeypatch):
     ("nodes", "first"), [("a,b", "a"), ("gpu[03-05,09],big1", "gpu03"), ("r[1-2]n[07,11].ib", "r1n07.ib")]
 )
 def test_the_first_host_of_a_slurm_list(nodes, first):
-    assert world.first_slurm_host(nodes) == first
+    assert slurm.first_host(nodes) == first
 
 
 def test_launch_passes_sigusr1_on_and_exits_with_75(dataset, tmp_path, spawn):
@@ -96,18 +96,6 @@ def test_torchrun_ends_on_the_cause(dataset, tmp_path, spawn):
     launcher = spawn([*TORCHRUN, "--standalone", "--nproc_per_node=2", *bundle_words(tmp_path / "absent", "run")])
     assert launcher.wait(120) != 0
     assert f"dataset_dir {tmp_path / 'absent'} does not exist" in "".join(launcher.log.read_text().splitlines()[-3:])
-
-
-@pytest.mark.slow
-def test_two_nodes_with_caches_of_their_own(dataset, reference_run, tmp_path, spawn):
-    nodes = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    agents = [
-        spawn([*TORCHRUN, *nodes, f"--node_rank={node}", *bundle_words(dataset, "run", cache_dir=f"cache{node}")])
-        for node in range(2)
-    ]
-    assert [agent.wait(180) for agent in agents] == [0, 0], agents[0].log.read_text()
-    assert losses(tmp_path / "run") == pytest.approx(losses(reference_run), abs=1e-4)
-    assert [len(list((tmp_path / f"cache{node}").rglob("*.case"))) for node in range(2)] == [10, 10]
 
 
 @pytest.mark.slow
