@@ -14,9 +14,12 @@ from rankwise.errors import UserError
 from rankwise_tools.calling import call
 from rankwise_tools.commands import COMMANDS, Command, read
 from rankwise_tools.outcomes import Stopped
+from rankwise_tools.running.slurm import leave_the_job
 from rankwise_tools.usage import help_on, overview
 
 HELP = {"--help", "-h"}
+# The first joins the ranks that a launcher has started, and the others refuse to be among them.
+AWARE_OF_LAUNCHERS = {"doctor", "train", "evaluate", "predict"}
 
 
 def _takes(command: Command, flag: str, word: str, given: int) -> bool:
@@ -56,6 +59,8 @@ def _run(name: str = "--help", *words: str) -> None:
     elif HELP & {*words}:
         print(help_on(read(name)))
     else:
+        if name not in AWARE_OF_LAUNCHERS:
+            leave_the_job()
         command = read(name)
         call(command, *parse(command, words))
 

@@ -70,6 +70,20 @@ def test_srun_with_one_task_a_rank(dataset, reference_run, tmp_path):
     assert harness.files_in(places) == [f"rank {rank} of 2 on cpu, worker True" for rank in range(2)]
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 0},
+        {"RANK": 0, "WORLD_SIZE": 4},
+    ],
+)
+def test_a_command_waits_for_no_other_task(dataset, variables):
+    for words in (["score", dataset / "labelsTr", dataset / "labelsTr"], ["check", dataset]):
+        harness.start_ranks(harness.cli_main, [*map(str, words)], environment=lambda _: variables).succeed()
+    train = harness.start_ranks(harness.cli_main, ["train", str(dataset)], environment=lambda _: variables)
+    assert "A launcher has already started several ranks" in train.wait().error
+
+
 def test_a_batch_script_with_several_tasks_is_one_process(monkeypatch):
     for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}.items():
         monkeypatch.setenv(name, value)

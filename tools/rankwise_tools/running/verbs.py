@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import owned
+from rankwise.core.ranks import slurm
 from rankwise.errors import UserError
 from rankwise.files import write_text
 from rankwise.reading import read_json
@@ -169,7 +170,7 @@ def _refuse(overrides: Mapping[str, Any], **arguments: str) -> None:
         raise UserError(f"{arguments[flag]} stands for --{flag}. Leave the flag out.")
     for flag in {"task", "config_file"} & overrides.keys():
         raise UserError(f"This command chooses --{flag} itself. Add a config with --overlay, or use `rankwise launch`.")
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
+    if (os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ) or slurm.tasks() > 1:
         raise UserError(
             "A launcher has already started several ranks, and this command starts its own. Start it once, with "
             "--nproc. For several nodes, give the launcher the `-m monai.bundle run` line that it then prints."
