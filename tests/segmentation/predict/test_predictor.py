@@ -10,7 +10,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from monai.transforms import FillHolesd, Lambdad
+from monai.data import MetaTensor
+from monai.transforms import FillHolesd, Lambdad, LoadImage
 
 import forms
 import harness
@@ -244,3 +245,31 @@ def test_the_host_is_left_alone(bundle, dataset, tmp_path, monkeypatch):
     words = [sys.executable, "-c", HOST, tmp_path / "model.zip", dataset / "imagesTr/case_000.nii.gz"]
     done = subprocess.run(words, cwd=home, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*Look at its mask")
+def test_other_libraries_images_are_answered_in_kind(reference_run, tmp_path):
+    sitk = pytest.importorskip("SimpleITK")
+    predictor, (array, affine) = Predictor.load(reference_run, precision="fp32"), forms.turned(IMAGE, AFFINE, "SLA")
+    phantoms.save(path := tmp_path / "a.nii.gz", array, affine)
+    mask, chances = values(predictor.predict(path)), values(predictor.probabilities(path))
+    assert len(np.unique(mask)) > 1
+    for given in ((array, affine), ((array, affine),), ([array], affine), (array[None], torch.tensor(affine))):
+        np.testing.assert_array_equal(predictor.predict(*given), mask, strict=True)
+
+    for tensor in (LoadImage()(path), LoadImage(ensure_channel_first=True)(path)):
+        answer = predictor.predict(tensor)
+        assert isinstance(answer, MetaTensor) and answer.shape == tensor.shape and answer.affine.equal(tensor.affine)
+        np.testing.assert_array_equal(answer.squeeze(), mask)
+    np.testing.assert_allclose(predictor.probabilities(tensor), chances, atol=1e-5)
+    lps = MetaTensor(array.copy(), meta={"affine": torch.tensor(np.diag([-1, -1, 1, 1]) @ affine), "space": "LPS"})
+    np.testing.assert_array_equal(predictor.predict(lps), mask)
+
+    image = sitk.ReadImage(str(path))
+    sitk.WriteImage(predictor.predict(image), str(tmp_path / "mask.nii.gz"))
+    np.testing.assert_array_equal(values(written := nib.load(tmp_path / "mask.nii.gz")), mask)
+    np.testing.assert_allclose(written.affine, affine, atol=1e-4)
+    found = sitk.GetArrayFromImage(predictor.probabilities(image))
+    np.testing.assert_allclose(found.transpose(2, 1, 0, 3), chances, atol=1e-5)
+    frames = sitk.GetArrayFromImage(predictor.predict(sitk.JoinSeries([image, image]), cine=True))
+    np.testing.assert_array_equal(frames, [mask.T, mask.T])

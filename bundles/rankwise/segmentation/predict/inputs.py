@@ -37,7 +37,7 @@ def item_of(
     parts = list(image) if is_list else [image]
     if not parts or not all(isinstance(part, str | os.PathLike | SpatialImage) for part in parts):
         kind = type(parts[0] if parts else image).__name__
-        raise UserError(f"Cannot predict from this {kind}. Give a path, a nibabel image, or a list of its channels.")
+        raise UserError(f"Cannot predict from this {kind}. Give a path, an image, or a list of its channels.")
     sources = [InMemory(part) if isinstance(part, SpatialImage) else os.path.expanduser(part) for part in parts]
     names = [(part.image.get_filename() or "image") if isinstance(part, InMemory) else part for part in sources]
     rules = recipe.for_prediction(plan.dicom, plan.channels, series.split(",") if isinstance(series, str) else series)

@@ -4,7 +4,9 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ from rankwise.core.ranks import resources
 from rankwise.core.ranks.devices import autocast
 from rankwise.errors import UserError, user_error_in
 from rankwise.limits import memory_for
-from rankwise.segmentation.data import checks
 from rankwise.segmentation.data.headers import to_nifti
 from rankwise.segmentation.networks.heads import heads_of
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
@@ -28,16 +29,17 @@ from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import storage, trust
 from rankwise.segmentation.plan.build import build_network, build_transform, check_patch_size
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.predict import frames, measures, stored
+from rankwise.segmentation.predict import calibration, frames, kinds, measures, stored
+from rankwise.segmentation.predict.evidence import Witness, Witnessed
 from rankwise.segmentation.predict.inputs import item_of
 from rankwise.segmentation.predict.postprocessing import Postprocessing
 from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise.segmentation.predict.windows import SLICES_AT_ONCE, SlidingWindow, usual_batch_size
-from rankwise.segmentation.transforms.logits import Logits
+from rankwise.segmentation.transforms.logits import Logits, WholeLogits
 from rankwise.segmentation.transforms.restore import KeepLargestComponentd, Restored
 
 Model = str | os.PathLike
-Image = str | os.PathLike | nib.spatialimages.SpatialImage
+Image = Any  # a path, an image of nibabel or SimpleITK, a MetaTensor or an array; or a list of channels
 
 
 def _digest(network: torch.nn.Module) -> str:
@@ -58,6 +60,7 @@ class Predictor:
         mirror_axes: also average over all mirrorings along these.
         output_coding: the BraTS coding of the masks, if not the training data's.
         modality: the names of the channels in a file or a folder.
+        records: each network's calibration, or None.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Predictor:
         output_coding: str = "auto",
         cpu_kernels: bool = True,
         modality: list[str] | None = None,
+        records: Sequence[calibration.Record | None] = (),
     ) -> None:
         if plan.labels is None:
             raise UserError("This is a pre-trained encoder, which predicts nothing. Fine-tune it first.")
@@ -88,6 +92,7 @@ class Predictor:
         for network in self.networks:
             check_patch_size(network, plan.patch_size)
             use_cpu_kernels(network, device, cpu_kernels)
+        self.records = list(records) or [None] * len(self.networks)
 
     @classmethod
     def load(
@@ -115,6 +120,7 @@ class Predictor:
         with ExitStack() as cleanup, torch.random.fork_rng(devices=[]):  # building a network draws its first weights
             paths, settings = stored.find(model if isinstance(model, list | tuple) else [model], cleanup)
             plans, networks = zip(*(_read(path, settings, trust_code) for path in paths), strict=True)
+            records = calibration.beside(paths, networks)
         tta = settings.get("tta") if tta is None else tta
         precision = settings.get("precision", "auto") if precision == "auto" else precision
         plan = plans[0]
@@ -132,31 +138,53 @@ class Predictor:
             settings.get("output_coding", "auto"),
             stored.checked("cpu_kernels", cpu_kernels) and settings.get("cpu_kernels", True),
             settings.get("modality"),
+            records,
         )
 
     def predict(
-        self, image: Image | Sequence[Image], *, cine: bool = False, series: Sequence[str] | None = None
-    ) -> nib.Nifti1Image:
+        self, image: Image, affine: Any = None, *, cine: bool = False, series: Sequence[str] | None = None
+    ) -> Any:
         """The label values, on the input's grid. `image` is one case: a file, a folder, or a list of its channels.
 
+        A `MetaTensor`, a SimpleITK image, or an array with its `affine` is answered in kind, and all else by nibabel's.
         With `cine`, the image's fourth axis is time, and so is the mask's. `series` picks each channel from a DICOM
         study, by modality or description, where the training data's choice does not fit.
         """
+        name, review = self._review(image, affine, cine, series)
+        if review.flags:
+            warnings.warn(f"{name}: {measures.doubt_of(review.flags)}", stacklevel=2)
+        return review.mask
+
+    def review(
+        self, image: Image, affine: Any = None, *, cine: bool = False, series: Sequence[str] | None = None
+    ) -> measures.Review:
+        """The `mask` of `predict`, with its `estimated_dice`, that `by_class`, and its `flags`."""
+        review = self._review(image, affine, cine, series)[1]
+        if not review.calibrated:
+            warnings.warn(measures.UNCALIBRATED, stacklevel=2)
+        return review
+
+    def _review(
+        self, image: Image, affine: Any, cine: bool, series: Sequence[str] | None
+    ) -> tuple[str, measures.Review]:
+        image, answer = kinds.taken(image, affine, self.plan.in_channels, cine)
         with self._working():
             case = self.segment(self._preprocess(image, cine, series))
-        if doubt := measures.doubt_about(measures.measure(case, self.plan)):
-            warnings.warn(f"{case['source']['name']}: {doubt}", stacklevel=2)
-        return self.mask_of(case)
+        review = measures.review(case, self.plan, self.records)
+        return case["source"]["name"], replace(review, mask=answer(self.mask_of(case)))
 
     def probabilities(
-        self, image: Image | Sequence[Image], *, cine: bool = False, series: Sequence[str] | None = None
-    ) -> nib.Nifti1Image:
+        self, image: Image, affine: Any = None, *, cine: bool = False, series: Sequence[str] | None = None
+    ) -> Any:
         """On the input's grid and before post-processing, with the network's outputs along the last axis."""
+        image, answer = kinds.taken(image, affine, self.plan.in_channels, cine)
         with self._working():
             case = self._preprocess(image, cine, series)
-            parts = [self._probabilities(frame, self._logits(frame)) for frame in case.get("frames", [case])]
+            parts = [self._probabilities(frame, self._logits(_image_of(frame))) for frame in case.get("frames", [case])]
+        if doubt := measures.doubt_about_header(case["geometry"], self.plan):
+            warnings.warn(f"{case['source']['name']}: {doubt}.", stacklevel=2)
         values = np.stack(parts, axis=3) if "frames" in case else parts[0]
-        return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
+        return answer(to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header")))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -170,31 +198,23 @@ class Predictor:
 
     def _preprocess(self, image: Any, cine: bool = False, series: Sequence[str] | None = None) -> dict[str, Any]:
         item = item_of(image, self.plan, self.modality, series)
-        case = {**(frames.preprocessed(item, self.preprocessing) if cine else self.preprocessing(item)), "source": item}
-        if doubt := self.doubt_about(case):
-            warnings.warn(f"{item['name']}: {doubt}", stacklevel=3)
-        return case
-
-    def doubt_about(self, case: Mapping[str, Any]) -> str | None:
-        spacing = case["geometry"]["spacing"]
-        usual: Any = self.plan.data.get("median_spacing") or self.plan.spacing
-        if usual and all(usual) and checks.far_off_spacing(spacing, usual):
-            return f"its spacing {spacing} mm is far from the training data's {usual}. Do not trust its prediction."
-        return storage.doubt_about_case(self.plan, case["geometry"])
+        return {**(frames.preprocessed(item, self.preprocessing) if cine else self.preprocessing(item)), "source": item}
 
     def segment(self, case: Mapping[str, Any], probabilities: bool = False) -> dict[str, Any]:
-        """A preprocessed case with `pred`, its label values. The networks must be in `eval_mode`.
+        """A preprocessed case with `pred`, its label values, and its `evidence`. The networks must be in `eval_mode`.
 
         With `probabilities` it has those too, from the same pass through the network.
         """
         with memory_for(case.get("name", "The image")):
             if "frames" in case:
                 return frames.joined(case, [self.segment(frame, probabilities) for frame in case["frames"]])
-            logits, more = self._logits(case), {}
+            image, witness, more = _image_of(case), Witness(self.labels, self.networks), {}
+            logits: Any = Witnessed(self._logits(image, witness), witness)
             if probabilities:
-                logits = logits.whole() if isinstance(logits, Logits) else logits
+                logits = logits.whole()
                 more["probabilities"] = self._probabilities(case, logits)
-            return {**self.postprocessing({**case, "pred": logits}), **more}
+            result = self.postprocessing({**case, "pred": logits})
+            return {**result, **more, "evidence": witness.evidence(image, case["geometry"])}
 
     def _probabilities(self, case: Mapping[str, Any], logits: Any) -> np.ndarray:
         return Restored(self.labels).probabilities({**case, "pred": logits})
@@ -205,22 +225,27 @@ class Predictor:
             values = self.labels.of_brats(self.output_coding).to_values(self.labels.to_indices(values))
         return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
 
-    def _logits(self, case: Mapping[str, Any]) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
-            image = torch.as_tensor(np.ascontiguousarray(case["image"]))
+    def _logits(self, image: Tensor, witness: Witness | None = None) -> Logits:
+        average = partial(self._average, witness=witness)
         if isinstance(self.inferer, SlidingWindow):
-            return self.inferer.lazily(image, self._average, self.device)
-        return self.inferer(image[None].to(self.device, torch.float32, copy=True), self._average)[0]
+            return self.inferer.lazily(image, average, self.device)
+        logits = self.inferer(image[None].to(self.device, torch.float32, copy=True), average)[0]
+        return WholeLogits(logits.as_subclass(Tensor))
 
-    def _average(self, windows: Tensor) -> Tensor:
+    def _average(self, windows: Tensor, witness: Witness | None) -> Tensor:
         total: Any = None
-        for network, flip in itertools.product(self.networks, self.flips):
-            with autocast(self.device, self.precision):
+        votes: Any = None
+        for (member, network), flip in itertools.product(enumerate(self.networks), self.flips):
+            listening = witness.listening(member) if witness and not flip else nullcontext()
+            with autocast(self.device, self.precision), listening:
                 output = network(windows.flip(flip) if flip else windows)
             logits = heads_of(network, output, final_only=True)[0].float()
+            if witness and not flip and len(self.networks) > 1:
+                votes = witness.vote(logits) if votes is None else votes.add_(witness.vote(logits))
             logits = logits.flip(flip) if flip else logits
             total = logits if total is None else total.add_(logits)
+        if witness and votes is not None:
+            witness.count(votes)
         count = len(self.networks) * len(self.flips)
         return total.div_(count) if count > 1 else total
 
@@ -228,7 +253,15 @@ class Predictor:
         """A digest of all that decides a mask besides the image. Raises `NoFingerprint` if some part hides that."""
         networks = [_digest(network) for network in self.networks]
         parts = [self.plan, self.preprocessing, self.inferer, self.postprocessing]
-        return fingerprint.of_transforms([networks, parts, self.precision, self.flips, self.output_coding])
+        return fingerprint.of_transforms(
+            [networks, parts, self.precision, self.flips, self.output_coding, self.records]
+        )
+
+
+def _image_of(case: Mapping[str, Any]) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # it is only read
+        return torch.as_tensor(np.ascontiguousarray(case["image"]))
 
 
 def _read(path: Path, settings: stored.Settings, trust_code: bool) -> tuple[Plan, nn.Module]:
@@ -266,8 +299,8 @@ def _inferer(plan: Plan, settings: stored.Settings, device: torch.device) -> Inf
     if "inferer" not in settings:
         return SlidingWindow(plan.patch_size, plan.out_channels, settings.get("overlap", 0.5), **usual)
     spec = dict(settings["inferer"][0])
-    kinds = {kind.__name__: kind for kind in (SlidingWindow, SlidingWindowInferer)}
-    if not (kind := kinds.get(str(spec.pop("_target_", "")).rpartition(".")[2])):
+    known = {kind.__name__: kind for kind in (SlidingWindow, SlidingWindowInferer)}
+    if not (kind := known.get(str(spec.pop("_target_", "")).rpartition(".")[2])):
         raise _not_data("inferer", "it is no sliding window")
     for name, value in spec.items():
         if value in ({"_plan_": "patch_size"}, {"_plan_": "out_channels"}):

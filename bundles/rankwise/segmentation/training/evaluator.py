@@ -20,7 +20,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.networks.weights import read_weights
 from rankwise.segmentation.plan.planner import Planner, checkpoints
-from rankwise.segmentation.predict import zoo
+from rankwise.segmentation.predict import calibration, zoo
 from rankwise.segmentation.predict.predictor import Predictor
 from rankwise.segmentation.report.scores import SUMMARY_FIELDS
 from rankwise.segmentation.sampling.cases import CaseLoader
@@ -181,9 +181,11 @@ class MaskEvaluator(CaseEvaluator):
         loads = any("CheckpointLoader" in type(handler).__name__ for handler in self.handlers)
         if not (loads or job.hosted or job.task == "train"):
             _refuse_other_weights(self.network, checkpoints(job.options))
+        records = [] if job.task == "train" else calibration.beside(checkpoints(job.options), networks)
         self.predictor = Predictor(
             *(self.plan, networks, self.loader.preprocessing, self.inferer, self.restore, job.device, job.precision),
             *(self.mirror_axes, job.options.output_coding, job.options.cpu_kernels),
+            records=records,
         )
 
     def _evaluate(self, case: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Validator:
     """Runs `validator` on all ranks every `interval` epochs and after the last.
 
     The trainer's `state.scores` has each one's score by epoch: the metric `score`, or else the key metric.
+    Its `state.calibration` is that of the latest, and no part of a checkpoint.
 
     Args:
         average: validate with these weights.
@@ -85,6 +86,7 @@ class Validator:
         with self.average.applied() if self.average else nullcontext():
             self.validator.run(state.epoch)
         state.scores[state.epoch] = result.metrics["score" if "score" in result.metrics else result.key_metric_name]
+        state.calibration = getattr(result, "calibration", None)
         if "score" in result.metrics:
             best = best_epoch(state.scores)
             note = "The best so far." if best == state.epoch else f"The best is epoch {best}."

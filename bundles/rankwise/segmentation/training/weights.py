@@ -19,6 +19,7 @@ from rankwise.errors import UserError
 from rankwise.files import serialise
 from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan.build import describe_network
+from rankwise.segmentation.predict import calibration
 from rankwise.segmentation.training.average import WeightAverage
 from rankwise.segmentation.training.transfer import Transfer
 from rankwise.segmentation.training.validator import best_epoch
@@ -54,7 +55,10 @@ class PretrainedLoader:
 
 
 class ModelSaver:
-    """Rank 0 writes the last weights to `model_final.pt`, and the best by `Validator`'s scores to `model.pt`."""
+    """Rank 0 writes the last weights to `model_final.pt`, and the best by `Validator`'s scores to `model.pt`.
+
+    Weights that were validated get their calibration into the plan beside them.
+    """
 
     def __init__(self, network: nn.Module, folder: str | os.PathLike, average: WeightAverage | None = None) -> None:
         self.network, self.folder, self.average = network, Path(folder), average
@@ -67,15 +71,17 @@ class ModelSaver:
 
     def _save_if_validated(self, engine: Any) -> None:
         if engine.state.epoch in (scores := getattr(engine.state, "scores", {})):
-            self._save(is_best=engine.state.epoch == best_epoch(scores))
+            self._save(engine.state.epoch == best_epoch(scores), getattr(engine.state, "calibration", None))
 
     def _save_last(self, engine: Any) -> None:
         if engine.state.iteration:
             self._save(is_best=not getattr(engine.state, "scores", {}))
 
-    def _save(self, is_best: bool) -> None:
+    def _save(self, is_best: bool, record: calibration.Record | None = None) -> None:
         with clock.measure("saving"), self.average.applied() if self.average else nullcontext():
-            weights = serialise(refuse_unless_finite(snapshot(self.network.state_dict())))
+            weights = refuse_unless_finite(snapshot(self.network.state_dict()))
+            content, names = serialise(weights), ("model.pt", "model_final.pt") if is_best else ("model_final.pt",)
             self.folder.mkdir(parents=True, exist_ok=True)
-            for name in ("model.pt", "model_final.pt") if is_best else ("model_final.pt",):
-                owned.write(self.folder / name, weights)
+            for name in names:
+                owned.write(self.folder / name, content)
+            calibration.keep([self.folder / name for name in names], weights, record)

@@ -1,6 +1,7 @@
 """Handlers of an evaluator: scoring cases, and writing their predictions."""
 
 import logging
+import os
 import uuid
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,21 +22,25 @@ from rankwise.segmentation.data.images import Volume
 from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.data.masks import PROBABILITIES
 from rankwise.segmentation.data.volumes import voxel_ml
-from rankwise.segmentation.predict import measures
+from rankwise.segmentation.plan.planner import checkpoints
+from rankwise.segmentation.predict import calibration, measures
+from rankwise.segmentation.predict.evidence import Evidence
 from rankwise.segmentation.report import findings, mistakes, patients, scores, volumes
 from rankwise.segmentation.report.outputs import Outputs
 from rankwise.segmentation.report.table import Row, refuse_foreign_table, write_table
-from rankwise.segmentation.sampling.cases import digest_of
+from rankwise.segmentation.sampling.cases import digest_of, files_of
 from rankwise.segmentation.training.evaluator import EvaluationEvents, MaskEvaluator
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
+MOST_NAMES = 30  # in the log's last line
 
 
 class Scorer:
     """Scores each case on its own grid, and gathers the rows on all ranks into `state.rows` and `state.summary`.
 
-    `state.mistakes` has how each case went wrong.
+    `state.mistakes` has how each case went wrong, and `state.calibration` how well that could have been foreseen.
+    An evaluation leaves the latter in the plan of weights that have none.
 
     Args:
         table: also measure surface distances, and lesions if that option is set, and have rank 0 write `cases.csv`.
@@ -47,6 +52,7 @@ class Scorer:
         self.tolerance_mm = tolerance_mm
         self.rows: list[Row] = []
         self.mistakes: list[mistakes.Case] = []
+        self.evidence: dict[str, dict[str, Any]] = {}
         self.scoring: deque[Future] = deque()
 
     def attach(self, evaluator: MaskEvaluator) -> None:
@@ -62,7 +68,7 @@ class Scorer:
         world.from_leader(lambda: refuse_foreign_table(evaluator.job.output_dir / "cases.csv"))
 
     def _begin(self, evaluator: MaskEvaluator) -> None:
-        self.rows, self.scoring, self.mistakes = [], deque(), []
+        self.rows, self.scoring, self.mistakes, self.evidence = [], deque(), [], {}
         self.pool = ThreadPoolExecutor(evaluator.loader.threads, "scorer")
 
     def _score(self, evaluator: MaskEvaluator) -> None:
@@ -80,7 +86,7 @@ class Scorer:
             return scores.leave_out(scores.score_case(name, indices, truth, labels, *how), undrawn)
 
         self.scoring.append(rows := self.pool.submit(score))
-        case["scores"] = rows
+        case["scores"], self.evidence[name] = rows, vars(case["evidence"])
         self._collect(leave=0 if evaluator.job.device.type == "cpu" else evaluator.loader.threads)
 
     def _collect(self, leave: int) -> None:
@@ -97,6 +103,10 @@ class Scorer:
         state.summary = scores.summarise(state.rows)
         state.metrics["score"] = state.metrics["val_mean_dice"] = state.summary["mean_dice"] or 0.0
         state.key_metric_name = state.key_metric_name or "val_mean_dice"
+        evidence = {name: Evidence(**one) for part in world.gather(self.evidence) for name, one in part.items()}
+        cases = [(evidence[name], own["dice"]) for name, own in sorted(scores.by_case(state.rows).items())]
+        is_fair = not (evaluator.job.options.score_seen or evaluator.other_networks)
+        state.calibration = calibration.fit(cases, evaluator.plan.patch_size) if is_fair else None
 
     def _write(self, evaluator: MaskEvaluator) -> None:
         state, folder = evaluator.state, evaluator.job.output_dir
@@ -107,12 +117,26 @@ class Scorer:
                 write_records(folder, [{"kind": "validation", "step": 0, "epoch": 0, **state.summary}])
             logger.info("Result: %s. Each case is in %s.", scores.describe(state.summary), folder / "cases.csv")
             findings.log(findings.of_cases(state.mistakes, evaluator.plan, evaluator.job.options))
+        if evaluator.job.task == "evaluate" and not evaluator.job.hosted and world.current().is_leader:
+            self._supply_record(evaluator)
+
+    def _supply_record(self, evaluator: MaskEvaluator) -> None:
+        record, path = evaluator.state.calibration, Path(checkpoints(evaluator.job.options)[0])
+        is_wanted = not any(evaluator.predictor.records) and path.with_name("plan.json").is_file()
+        if not (is_wanted and record and record["cases"] >= calibration.FEWEST_CASES):
+            return
+        try:
+            calibration.keep([path], evaluator.network.state_dict(), record)
+        except OSError as error:
+            logger.warning("The model stays uncalibrated (%s). Evaluate a copy that you may write to.", error)
+        else:
+            logger.info("These cases now calibrate the estimated Dice of %s, in the plan beside it.", path)
 
 
 class PredictionWriter:
     """Each rank writes its cases' files, while it predicts the next. Failures and doubts are listed at the end.
 
-    Inference also writes `volumes.csv`.
+    Inference also writes `volumes.csv` and `review.csv`.
 
     Args:
         skip_finished: leave out a case whose prediction is there already, from the same model, options and input.
@@ -160,7 +184,7 @@ class PredictionWriter:
     def _look_at_folder(self) -> tuple[dict[str, list[str]], list[str], list[tuple[str, str, bool]]]:
         """Each case's outputs that are up to date, the cases that need nothing more, and the problems."""
         if self.measures:
-            volumes.refuse_foreign_table(self.folder)
+            volumes.refuse_foreign_tables(self.folder)
         self.earlier = volumes.read_notes(self.folder, self.model) if self.measures else {}
         current: dict[str, Any] = {}
         finished, problems, unproven = [], [], []
@@ -185,7 +209,8 @@ class PredictionWriter:
             is_measured = not self.measures or self.earlier.get(name, {}).get("origin") == wanted
             if current[name] == self.outputs.kinds and is_measured:
                 finished.append(name)
-                problems += [(name, doubt, False) for doubt in self.earlier.get(name, {}).get("doubts", ())]
+            if name in self.earlier and is_measured:
+                self.earlier[name]["images"] = _images(item)  # they may have moved
             heartbeat.safe_point()
         if self.skip_finished or not problems:
             self._make_way(unproven, is_table_stale=len(finished) < len(current))
@@ -198,7 +223,7 @@ class PredictionWriter:
             logger.warning("%s damaged or without a receipt, and kept in %s.", what, owned.set_aside(paths))
         remove_partial_files(self.folder / PROBABILITIES)
         if self.measures and is_table_stale:  # a run that is stopped must not leave another model's
-            owned.remove(self.folder / volumes.TABLE)
+            volumes.remove_tables(self.folder)
 
     def _write(self, evaluator: MaskEvaluator) -> None:
         case = evaluator.state.output
@@ -217,14 +242,14 @@ class PredictionWriter:
         except UserError as error:
             self.problems.append([name, str(error), True])
             return
-        rows = measures.measure(case, predictor.plan) if self.measures else []
-        doubts = [doubt for doubt in (predictor.doubt_about(case), measures.doubt_about(rows)) if doubt]
-        self.problems += [[name, doubt, False] for doubt in doubts]
         if self.measures:
             files = [str(self.outputs.path(name, kind).relative_to(self.folder)) for kind in self.outputs.kinds]
-            note = {"case": name, "model": self.model, "origin": origin, "files": files, "rows": rows, "doubts": doubts}
+            note = {"case": name, "model": self.model, "origin": origin, "images": _images(case["source"])}
+            note |= {"files": files, **vars(measures.review(case, predictor.plan, predictor.records))}
             volumes.write_note(self.folder, note)
             self.notes.append(note)
+        elif doubt := measures.doubt_about_header(case["geometry"], predictor.plan):
+            self.problems.append([name, f"{doubt}.", False])
 
     def _wait(self) -> None:
         if self.writing:
@@ -238,22 +263,37 @@ class PredictionWriter:
         for problem in problems:
             if not problem.is_error:
                 logger.warning("%s", problem)
-        if self.measures:
-            self._tabulate({problem.case for problem in failures})
+        notes = self._tabulate({problem.case for problem in failures}) if self.measures else []
         written = len({*evaluator.loader.names} - evaluator.loader.skipped) - sum(is_error for _, _, is_error in met)
         there = counted(len(self.finished), "was", "were")
         logger.info("Wrote %s to %s; %s there already.", counted(written, "prediction"), self.folder, there)
+        if notes:
+            self._conclude(notes)
         if failures:
             raise UserError(
                 f"{len(failures)} of the cases failed. Mend them and run the same command again to finish only those.\n"
                 + checks.listed(failures, most=len(failures))
             )
 
-    def _tabulate(self, failed: set[str]) -> None:
+    def _tabulate(self, failed: set[str]) -> list[volumes.Note]:
         new = {note["case"]: note for part in world.gather(self.notes) for note in part}
 
-        def write() -> None:
+        def write() -> list[volumes.Note]:
             notes = self.earlier | new
-            volumes.write_table(self.folder, [notes[name] for name in notes.keys() - failed])
+            return volumes.write_tables(self.folder, [notes[name] for name in notes.keys() - failed])
 
-        world.from_leader(write)
+        return world.from_leader(write)
+
+    def _conclude(self, notes: list[volumes.Note]) -> None:
+        flagged = {note["case"]: note["flags"] for note in notes if note["flags"]}
+        for name, flags in flagged.items():
+            logger.warning("%s: %s", name, measures.doubt_of(flags))
+        if not all(note["calibrated"] for note in notes):
+            logger.warning("%s", measures.UNCALIBRATED)
+        names = ", ".join([*flagged][:MOST_NAMES]) + (", ..." if len(flagged) > MOST_NAMES else "")
+        count = f"{len(flagged)} of {counted(len(notes), 'case')} {'needs' if len(flagged) == 1 else 'need'} a look"
+        logger.info("%s%s. See %s.", count, names and f", worst first: {names}", self.folder / volumes.REVIEW)
+
+
+def _images(item: dict[str, Any]) -> list[str]:
+    return [os.path.abspath(file) for file in files_of(item)]
