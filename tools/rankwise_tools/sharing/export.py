@@ -107,7 +107,7 @@ def _export(model: Trained, formats: list[str], folder: Path) -> None:
     for format in formats:
         name, convert = FORMATS[format]
         try:
-            content, exported = convert(network, example, model.shared_plan.text())
+            content, exported = convert(network, example, model.plan.for_sharing().text())
             difference = float((exported(unseen) - expected).abs().max())
         except RuntimeError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -142,7 +142,7 @@ def _contents(
     are_in_plan = [model.network()[1] for model in models]  # also proves that the weights fit
     checkpoints = [f"{folder}/model.pt" for folder in folders]
     configs = packed_configs(bundle, models[0], checkpoints, not all(are_in_plan), overlay)
-    plans = {f"{folder}/plan.json": model.shared_plan for folder, model in zip(folders, models, strict=True)}
+    plans = {f"{folder}/plan.json": model.plan.for_sharing() for folder, model in zip(folders, models, strict=True)}
     if overlay and "inference.json" in configs:
         as_trained = packed_configs(bundle, models[0], checkpoints, False, None)["inference.json"]
         if (edited := chain.of_config(configs["inference.json"])) != chain.of_config(as_trained):

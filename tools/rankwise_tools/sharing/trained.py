@@ -16,7 +16,7 @@ from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import trust
 from rankwise.segmentation.plan.build import build_network
 from rankwise.segmentation.plan.plan import Plan
-from rankwise.segmentation.predict import calibration, stored
+from rankwise.segmentation.predict import stored
 from rankwise_tools import catalogue
 from rankwise_tools.running.studies import WEIGHTS
 
@@ -38,13 +38,6 @@ class Trained:
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.run.get("options", {}))
-
-    @property
-    def shared_plan(self) -> Plan:
-        """With the calibration of these weights alone, which travel as `model.pt`."""
-        data = dict((plan := self.plan.for_sharing()).data)
-        record = data.pop(calibration.KEY, {}).get(self.weights.name)
-        return replace(plan, data=data | ({calibration.KEY: {"model.pt": record}} if record else {}))
 
     @property
     def source_licence(self) -> str:

@@ -17,6 +17,7 @@ from rankwise.segmentation.transforms.logits import Logits, Span
 
 # So many of a network's convolutions, and of each one's channels, describe how a scan looks to it.
 LAYERS, CHANNELS = 8, 16
+MOST_SAMPLES = 28  # along each axis of a layer's output
 # Under this, a probability is the background's hum, which grows with the field of view and not with the mistakes.
 LEAST_PROBABILITY = 0.05
 
@@ -52,8 +53,8 @@ class Witness:
     def listening(self, member: int) -> Iterator[None]:
         def note(name: str, thread: int, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
             if thread == threading.get_ident():  # another thread may be predicting another case
-                steps = (slice(None, None, 2 if side > 24 else 1) for side in output.shape[2:])
-                part = output.detach().as_subclass(Tensor)[(slice(None), slice(CHANNELS), *steps)].float()
+                steps = (slice(None, None, -(-side // MOST_SAMPLES)) for side in output.shape[2:])
+                part = output.detach().as_subclass(Tensor)[(slice(None), slice(CHANNELS), *steps)].float().contiguous()
                 means = [power.mean((2, 3, 4)) for power in (part, part.square())]
                 self._add((member, name), torch.stack([torch.ones_like(means[0]), *means]).sum(1))
 
