@@ -2,6 +2,7 @@
 
 A dataset's patients are split. A short `--quick` run trains on most, evaluating on others calibrates it, and a third
 part was for choosing the estimator. All figures come from the fourth: each case as it is, and degraded in four ways.
+Their blank margins are cut off first, since noise would make the network look at all of them.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import torch
+from scipy import ndimage
 from scipy.stats import spearmanr
 
 from benchmarks import degraded, workspace
@@ -87,7 +89,8 @@ def scans(name: str, test: Path, most: int | None) -> Iterator[tuple[str, nib.Ni
     """Each one's kind, and its label where it has one. Past `most`, cases come only as they are."""
     for index, path in enumerate(sorted(test.glob("labelsTr/*"))):
         image, draws = _read(test / "imagesTr" / path.name.replace(".nii", "_0000.nii")), np.random.default_rng(index)
-        truth = _read(path).get_fdata().astype(np.uint8)
+        box = ndimage.find_objects((image.get_fdata() > image.get_fdata().min()).astype(np.uint8))[0]
+        image, truth = image.slicer[box], _read(path).get_fdata()[box].astype(np.uint8)
         yield "ordinary", image, truth
         for how in degraded.DEGRADATIONS if most is None or index < most else ():
             yield how.__name__, degraded.degrade(image, how, draws), truth

@@ -20,6 +20,7 @@ def outcome(root, **flags):
     plan = json.loads((folder / "models/plan.json").read_text())
     plan["labels"]["classes"] = list(plan["labels"]["classes"].values())  # not every layout names them
     plan["data"]["volumes_ml"] = list(plan["data"]["volumes_ml"].values())
+    del plan["data"]["calibration"]  # it follows from the weights, and names the classes
     del plan["data"]["planning"]["inputs"]  # those names again, and the options that a layout needs
     return plan, harness.losses(folder), json.loads((folder / "split.json").read_text())
 

@@ -101,7 +101,7 @@ def test_a_plan_without_volumes_predicts_the_same_and_doubts_none(reference_run,
     path.write_text(json.dumps(plan))
     image = nib.Nifti1Image(np.tile(IMAGES[0], (3, 2, 2)), np.eye(4))
     mask = Predictor.load(tmp_path, "cpu", "fp32").predict(image)
-    assert not [warning for warning in recwarn if "Look at" in str(warning.message)]
+    assert not [warning for warning in recwarn if "has a volume" in str(warning.message)]
     with pytest.warns(UserWarning, match=r"has a volume of [\d.]+ ml, far outside the training cases'"):
         np.testing.assert_array_equal(predictor.predict(image).dataobj, mask.dataobj)
 

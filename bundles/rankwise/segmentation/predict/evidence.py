@@ -81,7 +81,8 @@ class Witness:
         chances = logits.sigmoid() if self.labels.paint else logits.softmax(0)[1:]
         chances, masks = torch.threshold_(chances, LEAST_PROBABILITY, 0.0), self._masks(logits)
         right, wrong = chances * masks, (chances - masks).abs_()
-        self._add("voxels", torch.stack([part.flatten(1).sum(1) for part in (right, wrong)]))
+        rows = torch.stack([part.flatten(2).sum(2) for part in (right, wrong)])
+        self._add("voxels", rows.double().sum(2))  # so that it does not matter where the blocks end
         both = torch.cat([masks, wrong.sum(0, keepdim=True)])
         flat = both.sum(1)
         for axis, profile in enumerate((both.flatten(2).sum(2), flat.sum(2), flat.sum(1))):
