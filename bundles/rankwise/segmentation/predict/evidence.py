@@ -1,4 +1,4 @@
-"""What a prediction gives away about its own quality. It is noted in passing, and nothing waits for the device."""
+"""What a prediction gives away about its own quality. It is noted in passing, and no window waits for it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -90,7 +90,7 @@ class Witness:
             self._add(axis, nn.functional.pad(profile, margins))
 
     def evidence(self, image: Tensor, geometry: grid.Geometry) -> Evidence:
-        sums = {key: values.numpy(force=True).astype(float) for key, values in self.sums.items()}
+        sums = _on_host(self.sums)
         names = self.labels.output_names[0 if self.labels.paint else 1 :]
         profiles = [sums.get(axis, np.zeros((len(names) + 1, 1))) for axis in range(3)]
         found = {name: at for at, name in enumerate(names) if profiles[0][at].any()}
@@ -140,6 +140,17 @@ class Witnessed(Logits):
         for key in ("voxels", 0, 1, 2):  # the reader starts again
             self.witness.sums.pop(key, None)
         return Witnessed(self.logits.on_host(), self.witness)
+
+
+def _on_host(sums: dict[Any, Tensor]) -> dict[Any, np.ndarray]:
+    """With one copy from each device."""
+    found = {}
+    for device in {values.device for values in sums.values()}:
+        own = {key: values for key, values in sums.items() if values.device == device}
+        flat = torch.cat([values.flatten().double() for values in own.values()]).cpu().numpy()
+        parts = np.split(flat, np.cumsum([values.numel() for values in own.values()])[:-1])
+        found |= {key: part.reshape(own[key].shape) for key, part in zip(own, parts, strict=True)}
+    return found
 
 
 def _layers(network: nn.Module) -> dict[str, nn.Module]:

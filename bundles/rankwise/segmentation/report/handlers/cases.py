@@ -86,7 +86,9 @@ class Scorer:
             return scores.leave_out(scores.score_case(name, indices, truth, labels, *how), undrawn)
 
         self.scoring.append(rows := self.pool.submit(score))
-        case["scores"], self.evidence[name] = rows, vars(case["evidence"])
+        case["scores"] = rows
+        if "evidence" in case:
+            self.evidence[name] = vars(case["evidence"])
         self._collect(leave=0 if evaluator.job.device.type == "cpu" else evaluator.loader.threads)
 
     def _collect(self, leave: int) -> None:
@@ -104,8 +106,9 @@ class Scorer:
         state.metrics["score"] = state.metrics["val_mean_dice"] = state.summary["mean_dice"] or 0.0
         state.key_metric_name = state.key_metric_name or "val_mean_dice"
         evidence = {name: Evidence(**one) for part in world.gather(self.evidence) for name, one in part.items()}
-        cases = [(evidence[name], own["dice"]) for name, own in sorted(scores.by_case(state.rows).items())]
-        is_fair = not (evaluator.job.options.score_seen or evaluator.other_networks)
+        scored = scores.by_case(state.rows)
+        cases = [(evidence[name], scored[name]["dice"]) for name in sorted(evidence)]
+        is_fair = cases and not (evaluator.job.options.score_seen or evaluator.other_networks)
         state.calibration = calibration.fit(cases, evaluator.plan.patch_size) if is_fair else None
 
     def _write(self, evaluator: MaskEvaluator) -> None:
