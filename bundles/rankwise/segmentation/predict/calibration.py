@@ -91,7 +91,7 @@ def fit(cases: Sequence[Scored], patch_size: Sequence[int]) -> Record | None:
         "overconfidence": {name: _rounded(true / expected) for name, (true, expected) in totals.items()},
         "usual_dice": _rounded(np.mean(means)),
         "dice_deviation": _rounded(np.std(means)),
-        "rightly_empty": _rounded(np.mean(empty or [0])),
+        "rightly_empty": _rounded(sum(empty) / max(len(empty), 1)),
     }
     always = [name for name in totals if all(name in evidence.centres for evidence, _ in cases)]
     traits = [traits_of(evidence, 0, always) for evidence, _ in cases]

@@ -68,8 +68,8 @@ class Witness:
 
     def vote(self, windows: Tensor) -> Tensor:
         """One member's masks, without the windows' rims, which count for next to nothing in the result."""
-        inner = (slice(side // 8, side - side // 8) for side in windows.shape[2:])
-        return self._masks(windows.detach().as_subclass(Tensor)[(..., *inner)].movedim(1, 0))
+        x, y, z = (slice(side // 8, side - side // 8) for side in windows.shape[2:])
+        return self._masks(windows.detach().as_subclass(Tensor)[..., x, y, z].movedim(1, 0))
 
     def count(self, votes: Tensor) -> None:
         """From the sum of all members' `vote`: how often two agree on a voxel, and how often they could."""
@@ -144,7 +144,7 @@ class Witnessed(Logits):
 
 def _on_host(sums: dict[Any, Tensor]) -> dict[Any, np.ndarray]:
     """With one copy from each device."""
-    found = {}
+    found: dict[Any, np.ndarray] = {}
     for device in {values.device for values in sums.values()}:
         own = {key: values for key, values in sums.items() if values.device == device}
         flat = torch.cat([values.flatten().double() for values in own.values()]).cpu().numpy()
