@@ -16,7 +16,7 @@ from rankwise.errors import UserError
 from rankwise.filenames import companions
 from rankwise.files import json_bytes, remove_partial_files, write_json
 from rankwise.reading import read_json
-from rankwise.segmentation.data import headers, splits
+from rankwise.segmentation.data import headers, kinship, splits
 from rankwise.segmentation.data.images import Image
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.recipe import Recipe
@@ -27,13 +27,13 @@ from rankwise_tools.convert.classes import Classes
 from rankwise_tools.convert.merging import Merger, Outcome
 from rankwise_tools.convert.model import Choice
 
-KEY, RECORDS = "private/key.json", f"{owned.RECEIPTS}/converted"
+KEY, RECORDS, SPLIT = "private/key.json", f"{owned.RECEIPTS}/converted", "splits_final.json"
 FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 OUR_FILE = re.compile(r"case_\d{5,}(_\d{4})?\.nii\.gz")
 REVISION = 3  # of how cases are read and written; those of another are converted again
 
 
-def _write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
+def write_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> None:
     """With a new header, so that nothing but the grid comes along."""
     if array.dtype.itemsize > 4:
         is_exact = np.array_equal(array, narrow := array.astype(np.float32), equal_nan=True)
@@ -148,7 +148,7 @@ class Dataset:
         labels, grid = [merger.label()] if choice.annotations else [], images_of(choice).index(merger.labelled)
         for path, array in zip(paths, [*map(merger.channel, range(len(channels))), *labels], strict=True):
             path.parent.mkdir(exist_ok=True)
-            _write_volume(path, array, merger.grid.affine)
+            write_volume(path, array, merger.grid.affine)
         if any(isinstance(one, Series) and not one.is_even for one in (*choice.channels, merger.labelled)):
             merger.outcome.notes.append("its slices are unevenly spaced, and are resampled to the finest spacing.")
         write_json(record, {"stamp": stamp, "outcome": asdict(merger.outcome), "grid": grid})
@@ -164,13 +164,22 @@ class Dataset:
         return folders
 
     def split(self, choices: Sequence[Choice]) -> splits.Split:
-        """A table's own folds, or else nnU-Net's, over patients."""
+        """A table's own folds, or else nnU-Net's, over patients. Cases of an earlier conversion keep theirs."""
         cases = [
             Case(self.names[choice], [], fold=choice.examination.fold, group=self.patients[choice.examination.patient])
             for choice in sorted(choices, key=self.names.__getitem__)
             if choice.examination.fold != "test"
         ]
-        return splits.listed_split(cases) or splits.nnunet_split(cases)
+        return splits.listed_split(cases) or self._earlier_split(cases) or splits.nnunet_split(cases)
+
+    def _earlier_split(self, cases: Sequence[Case]) -> splits.Split:
+        """With the new cases too. Empty if it has too few folds, or parts what is now one patient."""
+        path, families = self.folder / SPLIT, kinship.families(cases, {})
+        split = splits.read_split(path) if path.exists() and owned.is_ours(path) else []
+        split = splits.without(split, splits.names_in(split) - families.keys())
+        if sum(bool(fold["val"]) for fold in split) < splits.FOLDS or splits.parted(split, families):
+            return []
+        return splits.extended(split, sorted(families.keys() - splits.names_in(split)), families)
 
     def finish(
         self,
@@ -195,6 +204,6 @@ class Dataset:
             description["unlabelled"] = unlabelled
         if recipe:
             description["dicom"] = asdict(recipe)
-        owned.write_json(self.folder / "splits_final.json", self.split(choices))
+        owned.write_json(self.folder / SPLIT, self.split(choices))
         owned.write_json(self.folder / "dataset.json", description)
         (self.folder / UNFINISHED).unlink()

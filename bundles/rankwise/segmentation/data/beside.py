@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankwise.errors import UserError
 from rankwise.filenames import stem
-from rankwise.segmentation.data import lists, side_files, splits
+from rankwise.segmentation.data import accepted, lists, side_files, splits
 from rankwise.segmentation.data.listing import CHANNEL_NUMBER, Case, Listing, Problem, composed
 from rankwise.segmentation.data.side_files import EITHER, Mark
 from rankwise.wording import counted
@@ -231,7 +231,8 @@ def follow(listing: Listing, root: Path, labelled: bool, has_split: bool = False
     listing.tests += [replace(case, label=None, fold="test") for case in said.cases if case.name in said.tests]
     try:
         if labelled and not has_split and (said.sources or said.faults):
-            _apply(said, listing, splits.read_split(begun) if begun else [])
+            added = {case.name for case in accepted.cases_in(root)}
+            _apply(said, listing, splits.without(splits.read_split(begun), added) if begun else [])
         elif not has_split:
             said.check("test")
     except UserError as error:

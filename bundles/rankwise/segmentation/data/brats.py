@@ -136,6 +136,10 @@ def _comparable(names: Sequence[str]) -> list[str]:
     return [*map(comparable, names)]
 
 
+def are_unnamed(comparable_names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"channel\d+", name) for name in comparable_names)
+
+
 def _may_be_same(first: str, second: str) -> bool:
     """Of two comparable names: both are of one kind, or one is plain MR and the other may be a sequence of it."""
     kinds = {next((kind for kind in KINDS if re.fullmatch(KINDS[kind], name)), None) for name in (first, second)}
@@ -159,7 +163,7 @@ def match_channels(listing: Listing, wanted: Sequence[str]) -> None:
     """Put any data's channels in a model's order, by the dataset's channel names or else by the files' names."""
     given = listing.channels or []
     have, want = _comparable(given), _comparable(wanted)
-    if any(all(re.fullmatch(r"channel\d+", name) for name in names) for names in (have, want)):
+    if are_unnamed(have) or are_unnamed(want):
         have = []  # one side names nothing
     if len(have) == len(want) and have != want and not (sorted(have) == sorted(want) and len({*want}) == len(want)):
         if len(want) == 1 and _may_be_same(have[0], want[0]):

@@ -13,6 +13,7 @@ from rankwise import migrations
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
 from rankwise.segmentation.data import (
+    accepted,
     annotated,
     brats,
     checks,
@@ -153,6 +154,9 @@ class Data:
                 self._order_channels(tests)
                 listing.tests = tests.cases
         self._find_patients(listing)
+        if self.labelled and self.given[0] is None:
+            channels = self.model.channels or listing.channels
+            accepted.add(listing, self._accepted_cases(listing), channels, options.group_pattern)
         if labelled := self._with_labels:
             held_out.follow(listing, labelled.listing, bool(self._begun_with))
         if listing.tests and not self.labelled and (tested := held_out.by_file(listing) - self._begun_with):
@@ -163,6 +167,21 @@ class Data:
         if self.for_inference:
             logger.info("Data: %s from %s.", counted(len(listing.cases), "case"), listing.source)
         return listing
+
+    @property
+    def root(self) -> Path:
+        """The folder that holds the dataset, or else its list."""
+        path = Path(self.options.dataset_dir or self.options.datalist)
+        return path if path.is_dir() else path.parent
+
+    def _accepted_cases(self, listing: Listing) -> list[accepted.Accepted]:
+        """A list that is given for scoring means its own cases, unless it is the one that the model trained on."""
+        cases = accepted.cases_in(self.root)
+        is_listed = self.options.datalist or not Path(self.options.dataset_dir).is_dir()
+        if cases and self.model.split and is_listed:
+            trained = splits.names_in(splits.read_split(self.model.split)) if self.model.split.is_file() else set()
+            return cases if trained and trained <= {case.name for case in (*listing.cases, *cases)} else []
+        return cases
 
     @cached_property
     def _with_labels(self) -> "Data | None":
@@ -240,6 +259,7 @@ class Data:
                 found.problems.append(Problem("dataset", str(error)))
         if listing.tests and not self.model.split:  # an evaluation trains on nothing
             tested = held_out.among(listing, records, tests := held_out.read(listing, store))
+            tested -= {case.name for case in accepted.among(listing.cases) if case.entries[0].was_test}
             found.problems += held_out.unreadable(tests, bool(self._begun_with))
             found.problems[:0] = held_out.problems(tested, tested & self._begun_with, listing.cases)
             found.tested = tested - self._begun_with
@@ -311,11 +331,11 @@ class Data:
         return found.split
 
     def _find_split(self, found: Inspection) -> None:
-        cases = self.listing.cases
-        found.families = kinship.families(cases, {name: record.identity for name, record in found.records.items()})
+        cases, images = self.listing.cases, {name: record.identity for name, record in found.records.items()}
+        found.families = kinship.families(cases, images)
         if self.options.split:
             found.split = splits.read_split(Path(self.options.split), cases)
-        elif listed := splits.listed_split(cases):
+        elif listed := splits.listed_split(self._first_cases):
             found.split = listed
             self.fold = 0 if self.options.fold == "auto" and len(listed) == 1 else self.fold
         elif (reused := self._split_of_model(found)) is not None:
@@ -324,15 +344,33 @@ class Data:
             found.split = splits.read_split(self.listing.split_file, cases)
         elif self.given[0] is None:
             kept = self._split_begun_with() or self._split_of_labelled(found)
-            found.split = kept or splits.nnunet_split(cases, found.families)
+            found.split = kept or splits.nnunet_split(self._first_cases, kinship.families(self._first_cases, images))
+        found.split = self._with_new_cases(found)
         found.problems += splits.left_out(found.split, cases)
         if not (self.model.split or self.options.score_seen):  # an evaluation says what it leaves out
             found.problems[:0] = splits.parted(found.split, found.families)  # first, since a log shows only a few
 
+    @property
+    def _first_cases(self) -> list[Case]:
+        """The dataset's own. They are split as if nothing had been accepted, so they keep their folds."""
+        return [case for case in self.listing.cases if not isinstance(case, accepted.Accepted)]
+
+    def _with_new_cases(self, found: Inspection) -> splits.Split:
+        """Those that were accepted, or added since the run whose split is reused. No uncorrected mask validates."""
+        added, uncorrected = accepted.among(self.listing.cases), accepted.uncorrected(self.listing.cases)
+        split = splits.without(found.split, {name for fold in found.split for name in uncorrected & {*fold["val"]}})
+        begun = splits.names_in(splits.read_split(self._begun)) if self._begun else None
+        new = [case.name for case in added]
+        if self.options.split and splits.has_all_of_its_run(Path(self.options.split)):
+            new[:0] = [case.name for case in self._first_cases if begun is None or case.name in begun]
+        placed = splits.names_in(split)
+        train_only = {case.name for case in added if case.entries[0].mask == accepted.UNCHANGED}
+        return splits.extended(split, [name for name in new if name not in placed], found.families, train_only)
+
     def _split_begun_with(self) -> splits.Split:
-        run, names = Path(self.options.output_dir or "."), {case.name for case in self.listing.cases}
-        split = migrations.drawn_split(run, self.options.group_pattern)
-        return split if splits.names_in(split) == names else []
+        split = migrations.drawn_split(Path(self.options.output_dir or "."), self.options.group_pattern)
+        added = {case.name for case in accepted.among(self.listing.cases)}
+        return split if splits.names_in(split) - added == {case.name for case in self._first_cases} else []
 
     def _split_of_labelled(self, found: Inspection) -> splits.Split:
         """Pre-training holds out what each fold of fine-tuning validates on, so that it may be scored."""
@@ -386,7 +424,7 @@ class Data:
     @cached_property
     def _seen_cases(self) -> set[str]:
         """Those that the weights at hand were trained on."""
-        known, found, cases = self.model.seen, self.checked, self.listing.cases
+        known, found, cases = self.model.seen, self.checked, self._first_cases
         if not known:
             return set()
         file = Path(self.options.split) if self.options.split else self.listing.split_file
@@ -421,14 +459,15 @@ class Data:
         return self._only_unseen(self.part("val"), self.part("train"), may_be_none=bool(self._begun_with))
 
     def _cases_to_score(self) -> list[Case]:
-        cases = self.part("val")
+        cases, uncorrected = self.part("val"), accepted.uncorrected(self.listing.cases)
+        everything = [case for case in self.listing.cases if case.name not in uncorrected]
         if not self.model.seen:
             logger.info("These weights do not say what they were trained on. Give only cases that they have not seen.")
         elif self.options.fold == "all" and self._is_own(self.checked):
             logger.warning("As fold all asks, the cases that the weights were trained on are scored too.")
-            return self.listing.cases
+            return everything
         trained = self.part("train") if cases and not self.model.seen else []
-        return self._only_unseen(cases or self.listing.cases, trained)
+        return self._only_unseen(cases or everything, trained)
 
     def seen_after_training(self) -> list[str]:
         records = self.checked.records

@@ -1,5 +1,6 @@
 """Which cases cannot test each other: the scans of one patient, and the copies of one image."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,11 @@ def plain_id(patient: str) -> str:
     return re.sub(r"(?<!\d)0+(?=\d)", "", text) or patient
 
 
+def token(patient: str) -> str:
+    """What stands for a patient in a record, in place of the id."""
+    return hashlib.sha256(plain_id(patient).encode(errors="replace")).hexdigest()[:16]
+
+
 def assign_patients(cases: Sequence[Case], pattern: str | None) -> None:
     """Set each case's `group` from `pattern`: its first group in parentheses, or else all that it matches.
 
@@ -42,6 +48,29 @@ def assign_patients(cases: Sequence[Case], pattern: str | None) -> None:
     unknown = [case for case in cases if case.group is None]
     if not pattern and (apparent := apparent_pattern(sorted({case.name for case in unknown}))):
         assign_patients(unknown, apparent)
+
+
+def join(new: Sequence[tuple[Case, str, Sequence[str]]], known: Sequence[Case], pattern: str | None) -> None:
+    """Give each new case the `group` of an earlier one of its patient, by its first name or its patient's tokens."""
+    before, added = {case.name for case in known}, {name for _, name, _ in new}
+    apparent = [] if pattern else [apparent_pattern(sorted(names)) for names in (before, before | added, added)]
+    patterns = [re.compile(one) for one in dict.fromkeys([pattern or brats.PATIENT.pattern, *apparent]) if one]
+
+    def keys(name: str, tokens: Sequence[str]) -> list[tuple[str, str]]:
+        found = filter(None, (expression.search(name) for expression in patterns))
+        ids = [(one.re.pattern, plain_id(one[1 if one.re.groups else 0])) for one in found]
+        return [*(("token", one) for one in tokens), *ids, ("name", name)]
+
+    first: dict[tuple[str, str], Case] = {}
+    for case in known:
+        for key in keys(case.name, [*case.aliases, *([token(case.group)] if case.group else [])]):
+            first.setdefault(key, case)
+    for case, name, tokens in new:
+        case.aliases = list(tokens)
+        if kin := [other for key in keys(name, tokens) if (other := first.setdefault(key, case)) is not case]:
+            case.group = next((other.group for other in kin if other.group), kin[0].name)
+            for other in kin:
+                other.group = other.group or case.group
 
 
 def families(cases: Sequence[Case], images: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
@@ -11,7 +12,7 @@ from rankwise import schema
 from rankwise.errors import UserError
 from rankwise.filenames import stem
 from rankwise.reading import read_json
-from rankwise.segmentation.data import beside, brats, splits, unconverted
+from rankwise.segmentation.data import accepted, beside, brats, splits, unconverted
 from rankwise.segmentation.data.listing import (
     CHANNEL_NUMBER,
     Case,
@@ -126,6 +127,17 @@ def _add_tests(listing: Listing, root: Path) -> None:
     except (UserError, OSError) as error:
         cause = f"Cannot read {error.filename}: {error.strerror}." if isinstance(error, OSError) else error
         listing.doubts.append(f"The test cases must be known, to keep them out of training. {cause}")
+
+
+def are_unlabelled(tests: Sequence[Case]) -> bool:
+    """Whether these test cases all lie in an imagesTs/ with no labelsTs/ beside it."""
+    names = tuple(name.replace("image", "label") for name in TEST_FOLDERS)
+    for folder in {Path(case.image[0]).parent for case in tests if os.path.exists(case.image[0])}:
+        if folder != _subfolder(folder.parent, TEST_FOLDERS):
+            return False
+        if (labels := _subfolder(folder.parent, names)) and visible(labels):
+            return False
+    return True
 
 
 def _add_validation(listing: Listing, root: Path, begun: Path | None) -> None:
@@ -263,6 +275,7 @@ def _images_below(folder: Path, depth: int = 4) -> list[Case]:
         return [Case(composed(folder.name), [str(folder)])]
     below = [path for path in visible(folder) if depth and path.is_dir() and path.name.lower() not in LABEL_FOLDERS]
     below = [path for path in below if not (path / "inference.log").exists()]  # it holds predictions
+    below = [path for path in below if not (path / accepted.RECORD).exists()]
     return [case for path in below for case in _images_below(path, depth - 1)]
 
 

@@ -29,6 +29,7 @@ class Case:
     group: str | None = None
     channels: list[int] | None = None
     annotated: list[str] | None = None  # the classes that were drawn, if its entry in a list says
+    aliases: list[str] = field(default_factory=list)  # further ids of its patient, each as a `kinship.token`
 
     def item(self) -> dict[str, Any]:
         """What the cached transforms get. It leaves out the fold, so that all folds share their entries."""

@@ -1,6 +1,7 @@
 """Which cases train and which validate, in each fold. A split has the form of nnU-Net's `splits_final.json`."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,42 @@ def listed_split(cases: Sequence[Case]) -> Split | None:
 
 def names_in(split: Split) -> set[str]:
     return {name for fold in split for part in fold.values() for name in part}
+
+
+def without(split: Split, names: Collection[str]) -> Split:
+    return [{side: [name for name in fold[side] if name not in names] for side in SIDES} for fold in split]
+
+
+def extended(split: Split, new: Sequence[str], families: Mapping[str, str], train_only: Collection[str] = ()) -> Split:
+    """The split with the `new` cases too, taken in order. No earlier case moves, and a family stays together.
+
+    The first of a family is validated in a fold that follows from its name alone. A single fold only trains on it.
+    A case that is `train_only` sits out the fold which validates its family.
+    """
+    folds = [{side: {*fold[side]} for side in SIDES} for fold in split]
+    validating = [fold for fold in folds if fold["val"]]
+    members: dict[str, set[str]] = {}
+    for name in families.keys() - {*new}:
+        members.setdefault(families[name], set()).add(name)
+    for name in new:
+        kin, own = members.setdefault(families[name], set()), None
+        if validating[1:] and name not in train_only:
+            draw = hashlib.sha256(name.encode(errors="replace")).digest()
+            own = validating[int.from_bytes(draw, "big") % len(validating)]
+        for fold in folds:
+            if kin & fold["val"] or (not kin and fold is own):
+                fold["val"].update(() if name in train_only else [name])
+            elif kin & fold["train"] or not kin:
+                fold["train"].add(name)
+        kin.add(name)
+    return [{side: sorted(fold[side]) for side in SIDES} for fold in folds] if new else split
+
+
+def has_all_of_its_run(path: Path) -> bool:
+    """Whether this is a run's split that left out none of the run's cases. Any case that it lacks is then new."""
+    plan = path.parent / "models" / "plan.json"
+    is_runs = path.name == "split.json" and plan.is_file()
+    return is_runs and read_json(plan).get("data", {}).get("cases") == len(names_in(read_split(path)))
 
 
 def read_split(path: Path, cases: Sequence[Case] | None = None) -> Split:

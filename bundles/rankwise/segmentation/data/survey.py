@@ -57,12 +57,12 @@ def _inside(channel: np.ndarray, box: list[list[int]]) -> np.ndarray:
     return channel[tuple(slice(*side) for side in box)].T
 
 
-def _digest(channels: Sequence[np.ndarray], box: list[list[int]], kind: type) -> str:
+def digest(channels: Sequence[np.ndarray], box: list[list[int]], kind: type) -> str:
     """Outside `box` all is zero, which is most of a brain scan."""
-    digest = hashlib.sha256(str([(len(channels), *channels[0].shape), box]).encode())
+    content = hashlib.sha256(str([(len(channels), *channels[0].shape), box]).encode())
     for channel in channels:
-        digest.update(np.ascontiguousarray(_inside(channel, box), kind).data)
-    return digest.hexdigest()[:24]
+        content.update(np.ascontiguousarray(_inside(channel, box), kind).data)
+    return content.hexdigest()[:24]
 
 
 def _intensity(values: np.ndarray) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def measure(case: Case) -> Record:
             )
         (array,) = on_grid.oriented("RAS").array
         label_box = nonzero_box([array])
-        label_digest = _digest([array], label_box, np.int32)
+        label_digest = digest([array], label_box, np.int32)
         counts = volumes.count(_inside(array, label_box))
         voxels = [counts[value] for value in values]
         starts = [volumes.count_runs(_inside(array, label_box), axis) for axis in (2, 1, 0)]
@@ -100,9 +100,9 @@ def measure(case: Case) -> Record:
         if (mask := _inside(array, label_box) > 0).any():
             labelled = [_inside(channel, label_box)[mask] for channel in channels]
     samples = labelled or (part[part != 0] for part in (_inside(channel, box) for channel in channels))
-    digest, lowest = _digest(channels, box, np.float32), [channel.min() for channel in channels]
+    whole, lowest = digest(channels, box, np.float32), [channel.min() for channel in channels]
     filled = [channel for channel, low in zip(channels, lowest, strict=True) if channel.max() > low]
-    digests = {_digest([one], nonzero_box([one]), np.float32) if channels[1:] else digest for one in filled}
+    digests = {digest([one], nonzero_box([one]), np.float32) if channels[1:] else whole for one in filled}
     return Record(
         shape=list(image.shape),
         cropped_shape=[stop - start for start, stop in box],
@@ -110,7 +110,7 @@ def measure(case: Case) -> Record:
         intensity=[_intensity(sample) for sample in samples],
         has_foreground=labelled is not None,
         not_finite=not_finite,
-        image_digest=digest,
+        image_digest=whole,
         minimum=float(np.float32(min(lowest))),
         label_values=values,
         label_digest=label_digest,

@@ -1,7 +1,9 @@
-"""Building one HTML file that needs no network and runs no script. Text is escaped unless it is `Html`."""
+"""Building one HTML file that needs no network and runs no script but its own. Text is escaped unless it is `Html`."""
 
+import base64
+import hashlib
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +53,10 @@ def join(parts: Iterable[Any]) -> Html:
     return Html("".join(part if isinstance(part, Html) else html.escape(str(part)) for part in parts))
 
 
-def tag(name: str, *content: Any, kind: str = "") -> Html:
-    attribute = f' class="{html.escape(kind)}"' if kind else ""
-    return Html(f"<{name}{attribute}>{join(content)}</{name}>")
+def tag(name: str, *content: Any, kind: str = "", attributes: Mapping[str, Any] | None = None) -> Html:
+    pairs = {**({"class": kind} if kind else {}), **(attributes or {})}
+    written = "".join(f' {key}="{html.escape(str(value))}"' for key, value in pairs.items())
+    return Html(f"<{name}{written}>{join(content)}</{name}>")
 
 
 def image(form: str, encoded: str, description: str) -> Html:
@@ -82,14 +85,16 @@ def number(value: float | None, form: str = ".4f") -> str:
     return "n/a" if value is None else format(value, form)
 
 
-def write(path: Path, title: str, *content: Html) -> None:
-    """For its owner alone, since a page may show patients."""
+def write(path: Path, title: str, *content: Html, style: str = "", script: str = "") -> None:
+    """For its owner alone, since a page may show patients. The browser runs `script` and no other."""
+    allowed = f"; script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+    policy = POLICY + (allowed if script else "")
     head = (
-        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
         f'<meta name="viewport" content="width=device-width, initial-scale=1">{tag("title", title)}'
     )
-    body = tag("body", tag("h1", title), *content)
-    text = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}</style></head>{body}</html>\n'
+    body = tag("body", tag("h1", title), *content, tag("script", Html(script)) if script else "")
+    text = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}{style}</style></head>{body}</html>\n'
     owned.write(path, text.encode(errors="replace"), durable=False, private=True)
 
 

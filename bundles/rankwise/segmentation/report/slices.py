@@ -150,11 +150,11 @@ def draw(piece: Slice) -> dict[str, str]:
     return drawn | {name: picture(piece.image, mask, piece.size_mm) for name, mask in masks.items()}
 
 
-def panel(encoded: str, description: str, caption: str, top: str, left: str) -> page.Html:
+def panel(encoded: str, description: str, caption: str, top: str, left: str, form: str = "png") -> page.Html:
     """A `picture` with its sides marked."""
     sides = ((top, "top"), (left, ""), (OPPOSITE[left], "right"))
     letters = (page.tag("b", letter, kind=kind) for letter, kind in sides)
-    marked = page.tag("div", page.image("png", encoded, description), *letters, kind="slice")
+    marked = page.tag("div", page.image(form, encoded, description), *letters, kind="slice")
     return page.tag("div", marked, page.tag("small", caption))
 
 
