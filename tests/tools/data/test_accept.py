@@ -12,14 +12,15 @@ import forms
 import harness
 from drafting import data_of, edited, predict
 from rankwise import UserError
-from rankwise.segmentation.data import images, splits
+from rankwise.segmentation.data import drafts, images, splits
 from rankwise.segmentation.data.data import Expected
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.formats.segmentation import Segment, Segmentation
 from rankwise_tools.data.accept import accept
 from rankwise_tools.data.phantoms import organ, save, write_brats
 
-nrrd, sitk = map(pytest.importorskip, ("nrrd", "SimpleITK"))
+pytest.importorskip("nrrd")
+sitk = pytest.importorskip("SimpleITK")
 
 CASES = forms.organs(7)
 SPLIT = [{"train": sorted({*CASES} - {*list(CASES)[k::3]}), "val": list(CASES)[k::3]} for k in range(3)]
@@ -161,6 +162,37 @@ def test_only_voxels_make_a_correction(saver, root, tmp_path):
     np.testing.assert_equal(case_of(root, "changed"), (scan[None], edited(masks["changed"][0])))
     assert accept(folder, root, cases=["resaved", "changed"]).unchanged == ["resaved"]
     assert not any(path.stat().st_mode & 0o077 for path in root.glob("accepted/*/*/*/*.nii.gz"))
+
+
+@pytest.mark.parametrize("codes", [(0, 0), (1, 2)])
+def test_a_scan_that_itk_places_elsewhere(codes, root, tmp_path):
+    scan = nib.Nifti1Image(organ(9, (13, 13, 13))[0], None)
+    scan.set_qform(np.diag([-1, 1, 1, 1]), codes[0])
+    scan.set_sform(np.eye(4), codes[1])
+    (tmp_path / "scans").mkdir()
+    nib.save(scan, tmp_path / "scans/north.nii.gz")
+    ((mask, _),) = predict(tmp_path / "scans", tmp_path / "pred").values()
+    drawn = sitk.GetImageFromArray(edited(mask).T)
+    drawn.CopyInformation(sitk.ReadImage(tmp_path / "scans/north.nii.gz"))
+    sitk.WriteImage(drawn, tmp_path / "pred/north.nii.gz")
+    accept(tmp_path / "pred", root)
+    np.testing.assert_equal(case_of(root, "north")[1], edited(mask))
+
+
+def test_a_list_of_ones_own_does_not_validate_on_predictions_either(tmp_path):
+    masks = predict(write_scans(tmp_path / "scans", ["east", "north", "south", "west"]), tmp_path / "pred")
+    correct(tmp_path / "pred", masks, "north", "south")
+    (tmp_path / "list.csv").write_text("image,label" + "".join(f"\nscans/{n}.nii.gz,pred/{n}.nii.gz" for n in masks))
+    split = data_of(tmp_path).checked.split
+    assert sorted(name for fold in split for name in fold["val"]) == ["north", "south"]
+    assert {*sides(split, "east"), *sides(split, "west")} == {"train"}
+
+
+def test_a_corrected_mask_among_the_scans_is_no_scan(tmp_path):
+    masks = predict(write_scans(tmp_path, ["north_0000"]), tmp_path)
+    correct(tmp_path, masks, "north")
+    assert [*predict(tmp_path, tmp_path / "second", output_dir=tmp_path)] == ["north"]
+    assert len(drafts.read(tmp_path / "second", "north").files) == 1
 
 
 def test_each_doubtful_case_is_refused_and_the_others_are_added(root, tmp_path, capsys):

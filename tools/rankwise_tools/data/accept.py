@@ -1,5 +1,6 @@
 """`rankwise accept`: corrected predictions become training cases."""
 
+import json
 import os
 import re
 import tempfile
@@ -15,7 +16,6 @@ from rankwise import owned, schema
 from rankwise.bundle.options import read_options
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
-from rankwise.files import json_bytes
 from rankwise.reading import read_json
 from rankwise.segmentation.data import accepted, brats, checks, drafts, held_out, kinship, layouts, seen
 from rankwise.segmentation.data.accepted import CORRECTED, UNCHANGED, Accepted, Entry
@@ -170,7 +170,7 @@ def _strays(folder: Path, known: Sequence[drafts.Draft]) -> list[str]:
 
 def _tell(done: Round, entries: Sequence[Entry], strays: Sequence[str]) -> None:
     for entry in entries:
-        notes = [f", as {entry.case}, since the name is taken"] if entry.case != entry.predicted_as else []
+        notes = [f", under the name {entry.case}"] if entry.case != entry.predicted_as else []
         notes += [", and no longer a test case"] if entry.was_test else []
         print(f"  {entry.predicted_as}: {entry.mask}{''.join(notes)}")
     if done.folder:
@@ -217,7 +217,8 @@ def accept(predictions: str, dataset_dir: str, cases: Any = None, images: Any = 
                 failures.append(Problem(name, str(error)))
         if entries := intake.entries:
             record = {"format_version": 1, "predictions": str(folder), "cases": list(map(asdict, entries))}
-            owned.write(intake.folder / accepted.RECORD, json_bytes(record), private=True)
+            text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+            owned.write(intake.folder / accepted.RECORD, text.encode(errors="backslashreplace"), private=True)
             target.parent.mkdir(exist_ok=True)
             intake.folder.rename(target)  # a round is there whole, or not at all
     names = ([entry.case for entry in entries if entry.mask == state] for state in (CORRECTED, UNCHANGED))

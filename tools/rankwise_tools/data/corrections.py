@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ import numpy as np
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.segmentation.data import drafts, images
+from rankwise.segmentation.data import drafts, headers, images
 from rankwise.segmentation.data.drafts import Draft
+from rankwise.segmentation.data.grids import as_stored
 from rankwise.segmentation.data.images import Image, Volume
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import locate, plain_name
 from rankwise.segmentation.data.recipe import Channel
 from rankwise.segmentation.report.predictions import labels_of
+from rankwise_tools.convert import grids
 
 # What 3D Slicer calls the segments that it makes of a label map's values, and we a value that has no class.
 NUMBERED = re.compile(r"(?:segment|label)?(\d+)")
@@ -139,13 +141,21 @@ class Predicted:
         )
         return Mask(path, array, labels, not is_same)
 
+    def _grid_under(self, mask: Volume | None, path: Path) -> Volume:
+        """The scan's, as the program that saved `mask` has placed it. A header may say two things, or nothing."""
+        grid = self.channels[0]
+        if not (mask and grid.header and (doubt := headers.doubt_about(grid.header, grid.shape))):
+            return grid
+        viewed = replace(grid, affine=headers.as_itk_may_place(grid.header, grid.shape))
+        if same := next((one for one in (grid, viewed) if as_stored(mask.in_unit_of(one), one) is not None), None):
+            return same
+        raise UserError(f"{path} must be saved whole and on the grid of its scan, since that {doubt}")
+
     def _label_map(self, path: Path, notes: list[str]) -> np.ndarray:
         """3D Slicer may crop it to what is drawn."""
-        from rankwise_tools.convert import grids
-
-        grid = self.channels[0]
-        label = images.read_label(path).in_unit_of(grid)
-        if (same := grids.as_stored(label, grid)) is not None:
+        grid = self._grid_under(label := images.read_label(path), path)
+        label = label.in_unit_of(grid)
+        if (same := as_stored(label, grid)) is not None:
             return same
         if not grids.shares_lattice(label.affine, grid):
             raise UserError(f"{path} has {label.describe_grid()}, but its scan {grid.describe_grid()}. {ON_ITS_GRID}")
@@ -169,7 +179,7 @@ class Predicted:
 
             if not (found := slicer.segmentation_at(path)):
                 return None
-            parts = [(found, found.open(image, grid, notes))]
+            parts = [(found, found.open(image, self._grid_under(found.grid(), path), notes))]
         else:
             return None
         known = (

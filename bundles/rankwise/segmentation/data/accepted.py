@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from rankwise import schema
+from rankwise import owned, schema
 from rankwise.errors import UserError
 from rankwise.reading import read_json
-from rankwise.segmentation.data import brats, kinship
+from rankwise.segmentation.data import brats, kinship, masks
 from rankwise.segmentation.data.listing import Case, Listing
 
 FOLDER, RECORD = "accepted", "accepted.json"
@@ -110,6 +110,12 @@ def among(cases: Sequence[Case]) -> list[Accepted]:
     return [case for case in cases if isinstance(case, Accepted)]
 
 
-def uncorrected(cases: Sequence[Case]) -> set[str]:
-    """Their labels are a model's own answers, so they test nothing."""
-    return {case.name for case in among(cases) if not case.is_corrected}
+def uncorrected(cases: Sequence[Case]) -> list[str]:
+    """Their labels are a model's own answers, so they test nothing. A list may name one where inference left it."""
+
+    def is_uncorrected(case: Case) -> bool:
+        if isinstance(case, Accepted):
+            return not case.is_corrected
+        return bool(case.label and masks.was_predicted(Path(case.label)) and owned.is_ours(Path(case.label)))
+
+    return [case.name for case in cases if is_uncorrected(case)]

@@ -357,15 +357,23 @@ class Data:
 
     def _with_new_cases(self, found: Inspection) -> splits.Split:
         """Those that were accepted, or added since the run whose split is reused. No uncorrected mask validates."""
-        added, uncorrected = accepted.among(self.listing.cases), accepted.uncorrected(self.listing.cases)
-        split = splits.without(found.split, {name for fold in found.split for name in uncorrected & {*fold["val"]}})
-        begun = splits.names_in(splits.read_split(self._begun)) if self._begun else None
+        added, uncorrected = accepted.among(self.listing.cases), self._uncorrected
+        moved = sorted({name for fold in found.split for name in uncorrected & {*fold["val"]}})
+        if moved:
+            message = f"the labels of {moved[:5]} are uncorrected predictions, so they are only trained on."
+            found.problems.append(Problem("dataset", message, is_error=False))
         new = [case.name for case in added]
         if self.options.split and splits.has_all_of_its_run(Path(self.options.split)):
+            begun = splits.names_in(splits.read_split(self._begun)) if self._begun else None
             new[:0] = [case.name for case in self._first_cases if begun is None or case.name in begun]
-        placed = splits.names_in(split)
-        train_only = {case.name for case in added if case.entries[0].mask == accepted.UNCHANGED}
-        return splits.extended(split, [name for name in new if name not in placed], found.families, train_only)
+        placed = splits.names_in(split := splits.without(found.split, moved))
+        new = [name for name in dict.fromkeys([*moved, *new]) if name not in placed]
+        train_only = uncorrected | {case.name for case in added if case.entries[0].mask == accepted.UNCHANGED}
+        return splits.extended(split, new, found.families, train_only)
+
+    @cached_property
+    def _uncorrected(self) -> set[str]:
+        return set(accepted.uncorrected(self.listing.cases))
 
     def _split_begun_with(self) -> splits.Split:
         split = migrations.drawn_split(Path(self.options.output_dir or "."), self.options.group_pattern)
@@ -459,8 +467,11 @@ class Data:
         return self._only_unseen(self.part("val"), self.part("train"), may_be_none=bool(self._begun_with))
 
     def _cases_to_score(self) -> list[Case]:
-        cases, uncorrected = self.part("val"), accepted.uncorrected(self.listing.cases)
-        everything = [case for case in self.listing.cases if case.name not in uncorrected]
+        if not (everything := [case for case in self.listing.cases if case.name not in self._uncorrected]):
+            raise UserError(
+                "All labels are uncorrected predictions. To compare two models' masks, use `rankwise score`."
+            )
+        cases = self.part("val")
         if not self.model.seen:
             logger.info("These weights do not say what they were trained on. Give only cases that they have not seen.")
         elif self.options.fold == "all" and self._is_own(self.checked):

@@ -1,5 +1,6 @@
 """What inference notes of each mask, so that a correction can be told from it later, and paired with its scan."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,14 +13,13 @@ import numpy as np
 from rankwise import owned
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.boxed import nonzero_box
-from rankwise.files import atomic, json_bytes
+from rankwise.files import atomic
 from rankwise.reading import read_json
 from rankwise.segmentation.data import kinship, masks, survey
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.recipe import Channel
 
-SUFFIX = ".draft"
 # Besides ours, what viewers offer when saving. 3D Slicer may keep the old suffix in front of its own.
 ENDINGS = (*masks.SUFFIXES.values(), ".nii", ".nrrd", ".mha", ".nii.seg.nrrd", ".nii.gz.seg.nrrd", ".nii.nii.gz")
 
@@ -70,22 +70,23 @@ def _source(image: Any) -> Any:
 
 def read(folder: Path, name: str) -> Draft | None:
     """None also for one that a power failure has cut off."""
-    path = folder / owned.RECEIPTS / f"{name}{SUFFIX}"
     with suppress(ValueError):
-        content = read_json(path)
+        content = read_json(masks.draft_path(folder, name))
         return Draft(**content | {"labels": Labels(**content["labels"])})
     return None
 
 
 def read_all(folder: Path) -> dict[str, Draft]:
-    names = sorted(path.name.removesuffix(SUFFIX) for path in (folder / owned.RECEIPTS).glob(f"*{SUFFIX}"))
+    names = sorted(path.name.removesuffix(masks.DRAFT) for path in (folder / owned.RECEIPTS).glob(f"*{masks.DRAFT}"))
     return {draft.case: draft for name in names if (draft := read(folder, name))}
 
 
 def masks_of(folder: Path, draft: Draft) -> list[Path]:
     paths = (folder / f"{draft.case}{ending}" for ending in ENDINGS)
     return [
-        path for path in paths if path.is_file() and os.path.realpath(path) not in map(os.path.realpath, draft.files)
+        path
+        for path in paths
+        if os.path.isfile(path) and os.path.realpath(path) not in map(os.path.realpath, draft.files)
     ]
 
 
@@ -120,5 +121,6 @@ def write(
     )
     if (earlier := read(folder, case.name)) and saved_by_others(folder, earlier):  # those began from the earlier one
         draft = replace(earlier, predicted=sorted({*earlier.predicted, *draft.predicted}))
-    with atomic(folder / owned.RECEIPTS / f"{case.name}{SUFFIX}", durable=False) as file:
-        file.write(json_bytes(asdict(draft)))
+    (folder / owned.RECEIPTS).mkdir(exist_ok=True)
+    with atomic(masks.draft_path(folder, case.name), durable=False) as file:
+        file.write(json.dumps(asdict(draft)).encode())

@@ -5,6 +5,7 @@ Programs choose differently among them, so only a mask that repeats them all lie
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,14 @@ def doubt_about(header: Header | None, shape: tuple[int, ...]) -> str | None:
         f"has a qform and an sform that disagree by up to {apart:.1f} voxels. The sform is used, but ITK and its "
         "viewers may use the qform. Correct the wrong one."
     )
+
+
+def as_itk_may_place(header: Header, shape: tuple[int, ...]) -> np.ndarray:
+    """The affine, in millimetres, by which ITK's viewers may show a file that there is a `doubt_about`."""
+    with suppress(ValueError, HeaderDataError):
+        if header["qform_code"]:
+            return scaled(_nifti_header(header, shape).get_qform(), unit_mm(header))
+    return scaled(np.diag([*np.multiply(header["pixdim"][1:4], [-1, -1, 1]), 1]), unit_mm(header))
 
 
 def as_trained(spacing: Sequence[float], unit: float, unitless_spacing: float | None) -> float:

@@ -1,5 +1,6 @@
 """Telling an inference's own masks from the images that they may lie among."""
 
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import nibabel as nib
 
+from rankwise import owned
+
 SIGNATURE = "rankwise "
 SUFFIXES = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom_seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 PROBABILITIES = "probabilities"  # their folder in output_dir
+DRAFT = ".draft"  # ends the name of a case's note among the receipts; see `drafts`
 _hidden_in: ContextVar[Path | None] = ContextVar("hidden_in", default=None)
 
 
@@ -21,6 +25,16 @@ def stamp_of(path: Path) -> str | None:
     except (OSError, EOFError, zlib.error, nib.filebasedimages.ImageFileError, nib.spatialimages.HeaderDataError):
         return None
     return str(note[len(SIGNATURE) :]) if note.startswith(SIGNATURE.strip()) else None
+
+
+def draft_path(folder: Path, name: str) -> Path:
+    return folder / owned.RECEIPTS / f"{name}{DRAFT}"
+
+
+def was_predicted(path: Path) -> bool:
+    """Whether inference wrote a case's mask in this place, whatever has become of it since."""
+    names = (path.name.removesuffix(suffix) for suffix in SUFFIXES.values() if path.name.endswith(suffix))
+    return any(os.path.exists(draft_path(path.parent, name)) for name in names) and bool(owned.receipt(path))
 
 
 @contextmanager
@@ -39,4 +53,4 @@ def is_hidden(path: Path) -> bool:
         return False
     folder = folder.parent if folder.name.startswith("before_") else folder
     is_there = folder.resolve() in (output_dir, output_dir / PROBABILITIES)
-    return is_there and (not path.name.endswith(SUFFIXES["nifti"]) or stamp_of(path) is not None)
+    return is_there and (not path.name.endswith(SUFFIXES["nifti"]) or was_predicted(path) or stamp_of(path) is not None)
