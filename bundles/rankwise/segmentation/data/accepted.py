@@ -10,7 +10,7 @@ from rankwise import owned, schema
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.segmentation.data import brats, kinship, masks
-from rankwise.segmentation.data.listing import Case, Listing
+from rankwise.segmentation.data.listing import Case, Listing, composed, locate
 
 FOLDER, RECORD = "accepted", "accepted.json"
 ROUND = re.compile(r"round_(\d+)")
@@ -56,7 +56,7 @@ def rounds(root: Path) -> list[tuple[int, Path]]:
 def _entries(folder: Path) -> Iterator[Entry]:
     content = read_json(folder / RECORD)
     schema.validate(content, "accepted", folder / RECORD)
-    return (Entry(**entry) for entry in content["cases"])
+    return (Entry(**entry | {"case": composed(entry["case"])}) for entry in content["cases"])
 
 
 def cases_in(root: Path) -> list[Accepted]:
@@ -66,7 +66,8 @@ def cases_in(root: Path) -> list[Accepted]:
         for entry in _entries(folder):
             case = cases.setdefault(entry.case, Accepted(entry.case, [], round=number, entries=[]))
             images, label = entry.paths(folder)
-            case.image, case.label, case.annotated = list(map(str, images)), str(label), entry.annotated
+            *case.image, case.label = (locate(str(path.relative_to(folder)), [folder]) for path in (*images, label))
+            case.annotated = entry.annotated
             case.entries.append(entry)
     return list(cases.values())
 

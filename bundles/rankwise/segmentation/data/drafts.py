@@ -16,10 +16,12 @@ from rankwise.core.cache.boxed import nonzero_box
 from rankwise.files import atomic
 from rankwise.reading import read_json
 from rankwise.segmentation.data import kinship, masks, survey
+from rankwise.segmentation.data.images import label_values, read_volume
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.recipe import Channel
 
+MOST_NEW_VALUES = 16  # a file with more is a scan that has taken the mask's place
 # Besides ours, what viewers offer when saving. 3D Slicer may keep the old suffix in front of its own.
 ENDINGS = (*masks.SUFFIXES.values(), ".nii", ".nrrd", ".mha", ".nii.seg.nrrd", ".nii.gz.seg.nrrd", ".nii.nii.gz")
 
@@ -92,6 +94,13 @@ def masks_of(folder: Path, draft: Draft) -> list[Path]:
 
 def saved_by_others(folder: Path, draft: Draft) -> list[Path]:
     return [path for path in masks_of(folder, draft) if not owned.is_ours(path)]
+
+
+def is_corrected(path: Path, origin: str | None, labels: Labels) -> bool:
+    """Whether a prediction has been saved anew. `origin` is None once a viewer has dropped it, and "" if damaged."""
+    if origin == "" or not owned.receipt(path) or owned.is_ours(path):
+        return False
+    return bool(origin) or len(label_values(read_volume(path).array)) <= len(labels.values) + MOST_NEW_VALUES
 
 
 def is_of_other_scan(folder: Path, case: Case) -> bool:
