@@ -44,7 +44,7 @@ class Round:
 def in_values_of(dataset: Labels, mask: Mask) -> tuple[np.ndarray, list[str] | None]:
     """The mask as a label of the dataset, and the classes that it has drawn, unless that is all of them."""
     own, found = mask.labels, label_values(mask.array)
-    values = {value: value for value in (*dataset.values, dataset.ignore)}
+    values = {value: value for value in (*dataset.values, dataset.ignore) if value is not None}
     drawn = [name for name, members in dataset.classes.items() if {*members} <= {*own.values}]
     if own.are_named and dataset.are_named and own.classes != dataset.classes:
         own.matched(dataset, ())  # refuses regions that are not the same
@@ -163,7 +163,7 @@ def _named(cases: Any, known: Sequence[str], folder: Path) -> set[str]:
 
 def _strays(folder: Path, known: Sequence[drafts.Draft]) -> list[str]:
     """Files that may be corrections, but are not named after a case."""
-    used = {os.path.realpath(path) for one in known for path in (*drafts.masks_of(folder, one), *one.files)}
+    used = {os.path.realpath(str(path)) for one in known for path in (*drafts.masks_of(folder, one), *one.files)}
     files = (path for path in visible(folder) if MASK_FILE.search(path.name) and path.is_file())
     return [path.name for path in files if os.path.realpath(path) not in used and not owned.is_ours(path)]
 

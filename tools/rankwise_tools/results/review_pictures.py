@@ -25,7 +25,7 @@ TINTS = np.array([list(bytes.fromhex(slices.colour(max(index - 1, 0))[1:])) for 
 
 def _picture(grey: np.ndarray, mask: np.ndarray, size_mm: tuple[float, float]) -> str:
     """As JPEG in base64: a page has thousands."""
-    size = tuple(max(round(side * SIDE_PIXELS / max(size_mm)), 1) for side in size_mm[::-1])
+    size = [max(round(side * SIDE_PIXELS / max(size_mm)), 1) for side in size_mm[::-1]]
     grey = np.asarray(Image.fromarray(grey).resize(size, Image.Resampling.BILINEAR))
     mask = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
     is_edge = ndimage.maximum_filter(mask, 3) != ndimage.minimum_filter(mask, 3)
