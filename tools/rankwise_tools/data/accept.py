@@ -176,8 +176,6 @@ def _tell(done: Round, entries: Sequence[Entry], strays: Sequence[str]) -> None:
     if done.folder:
         kinds = f"{len(done.corrected)} corrected, and {len(done.unchanged)} unchanged and so never validated on"
         print(f"Added {counted(len(entries), 'case')} in {done.folder}: {kinds}. Train again, in a new output_dir.")
-    elif not done.already_there:
-        print("No mask was added. Save corrections over the predictions, and name those that are right with --cases.")
     if done.already_there:
         print(f"{counted(len(done.already_there), 'case was', 'cases were')} there already.")
     if strays:
@@ -227,4 +225,6 @@ def accept(predictions: str, dataset_dir: str, cases: Any = None, images: Any = 
     if failures:
         lines = checks.listed(failures, most=len(failures))
         raise UserError(f"{counted(len(failures), 'case was', 'cases were')} not added:\n{lines}")
+    if not (entries or done.already_there):
+        print("No mask was corrected. Save corrections in the predictions' place, and name right ones with --cases.")
     return done

@@ -38,7 +38,7 @@ def review(predictions: str, images: Any = None) -> Path:
             if not (draft := drafts.read(folder, record["case"])):
                 raise UserError("it is not known what it was predicted from. Run inference again.")
             with memory_for(record["case"]):
-                predicted = Predicted(folder, draft, places)
+                predicted = Predicted(folder, draft, [*places, *(Path(scan).parent for scan in record["images"])])
                 moved = [predicted.find(scan) for scan in record["images"]]
                 return review_pictures.draw(predicted, record) | {"scans": moved}
         except UserError as error:

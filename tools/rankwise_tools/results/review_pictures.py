@@ -1,4 +1,4 @@
-"""A predicted case's three slices through its most doubtful voxel."""
+"""A predicted case's three slices in which the model doubts most."""
 
 import base64
 import io
@@ -11,6 +11,7 @@ from nibabel.affines import apply_affine
 from PIL import Image
 from scipy import ndimage
 
+from rankwise.core.cache.boxed import nonzero_box
 from rankwise.errors import UserError
 from rankwise.segmentation.data import images
 from rankwise.segmentation.data.images import Volume
@@ -64,11 +65,16 @@ def draw(predicted: Predicted, record: Mapping[str, Any]) -> dict[str, Any]:
     indices = Volume(mask.labels.to_indices(mask.array)[None], stored.affine).oriented("RAS").array[0]
     voxel = apply_affine(np.linalg.solve(scan.affine, stored.affine), record["doubtful_voxel"]).round().astype(int)
     voxel = voxel.clip(0, np.subtract(scan.shape, 1))
-    planes, masks = ([slices.plane_of(one, *at) for at in enumerate(voxel)] for one in (scan.array[0], indices))
+    filled = (scan.array[0] > scan.array.min()) | (indices > 0)  # blank margins are cut off
+    box = [
+        slice(min(start, at), max(stop, at + 1)) for (start, stop), at in zip(nonzero_box([filled]), voxel, strict=True)
+    ]
+    image, indices, voxel = scan.array[0][tuple(box)], indices[tuple(box)], voxel - [side.start for side in box]
+    planes, masks = ([slices.plane_of(one, *at) for at in enumerate(voxel)] for one in (image, indices))
     window, spacing = _window(planes, masks, predicted.draft.channels[0]), np.array(scan.spacing)
     numbers = np.take(record["doubtful_voxel"], images.axis_order(stored.axcodes, "RAS")) + 1
     pictures = [
-        _picture(slices.as_grey(planes[axis], window), masks[axis], slices.size_of(scan.shape, spacing, axis))
+        _picture(slices.as_grey(planes[axis], window), masks[axis], slices.size_of(image.shape, spacing, axis))
         for axis in range(3)
     ]
     return {
