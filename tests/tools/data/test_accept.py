@@ -336,7 +336,7 @@ def test_one_round(dataset, reference_run, tmp_path):
     with open(run("evaluate", reference_run, root, tmp_path / "scores").folder / "cases.csv") as file:
         assert sorted({row["case"] for row in csv.DictReader(file)}) == new[0]["val"]
 
-    assert "Wrote 4 predictions" not in run("inference", second, scans, folder).output
+    assert "Wrote 1 prediction to" in run("inference", second, scans, folder).output
     assert "\nnorth," in (folder / "volumes.csv").read_text()
     assert saved == {name: (folder / f"{name}.nii.gz").read_bytes() for name in saved}
     assert accept(folder, root).already_there == ["north", "south"]
