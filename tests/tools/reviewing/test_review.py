@@ -18,8 +18,8 @@ from drafting import edited, predict
 from rankwise import UserError
 from rankwise.segmentation.report.volumes import REVIEW_RECORDS
 from rankwise_tools.data.phantoms import organ, save
-from rankwise_tools.results import review_page
-from rankwise_tools.results.review import review
+from rankwise_tools.reviewing import review_page
+from rankwise_tools.reviewing.review import review
 
 ODD = "<img src=x onerror=alert(1)> 'é\" & $x"
 

@@ -26,7 +26,7 @@ from rankwise.segmentation.data.listing import Case, Listing, Problem, composed,
 from rankwise.segmentation.data.survey import Record, measure
 from rankwise.wording import counted
 from rankwise_tools.convert.dataset import KEY, write_volume
-from rankwise_tools.data.corrections import Mask, Predicted, folder_of, painted
+from rankwise_tools.reviewing.corrections import Mask, Predicted, folder_of, painted
 
 MASK_FILE = re.compile(r"\.(nii|nii\.gz|nrrd|mha|dcm)$", re.I)
 
@@ -74,9 +74,7 @@ class Intake:
         self.listing, self.found = data.listing, data.checked
         self.cases = {case.name: case for case in self.listing.cases}
         self.taken = {name.casefold() for name in self.cases}
-        self.tests = held_out.read(
-            self.listing, None if data.options.cache_mode == "off" else Store(data.options.cache_dir)
-        )
+        self.tests = held_out.read(self.listing, Store(data.options.cache_dir))
         self.key = read_json(data.root / KEY) if (data.root / KEY).is_file() else {"cases": {}, "patients": {}}
         self.entries: list[Entry] = []
         self.already_there: list[str] = []
@@ -183,23 +181,38 @@ def _tell(done: Round, entries: Sequence[Entry], strays: Sequence[str]) -> None:
         print(f"Warning: {files} named after no case and not used, such as {strays[:5]}. Give a mask its case's name.")
 
 
-def accept(predictions: str, dataset_dir: str, cases: Any = None, images: Any = None, **overrides: Any) -> Round:
+def accept(
+    predictions: str,
+    dataset_dir: str,
+    cases: Any = None,
+    images: Any = None,
+    datalist: Any = None,
+    modality: Any = None,
+    label_coding: Any = None,
+    group_pattern: Any = None,
+    cache_dir: Any = None,
+) -> Round:
     """Add the masks that you have corrected to a dataset, with their scans. Nothing in it is changed.
-
-    Other flags, such as --datalist or --modality, are those that training needs to read the dataset.
 
     Args:
         predictions: the output_dir of an inference, with each correction saved under its case's name.
         dataset_dir: the dataset's folder.
         cases: also add these, such as A,B, whose masks are right as they are. They are never validated on.
         images: the folder of the scans, if they have moved since they were predicted.
+        datalist: as for training, if the dataset needs it.
+        modality: as for training.
+        label_coding: as for training.
+        group_pattern: as for training.
+        cache_dir: as for training, whose record of the dataset saves reading it again.
     """
     folder = folder_of(predictions)
     if not (known := drafts.read_all(folder)):
         raise UserError(f"{folder} does not say what its masks were predicted from. Run inference into it again.")
     named = _named(cases, list(known), folder)
     kind = "brats" if any(draft.labels.coding for draft in known.values()) else "labelled"
-    data = Data(read_options(dataset_dir=dataset_dir, **overrides), kind)
+    given = {"datalist": datalist, "modality": modality, "label_coding": label_coding, "cache_dir": cache_dir}
+    given |= {"dataset_dir": dataset_dir, "group_pattern": group_pattern}
+    data = Data(read_options(**{name: value for name, value in given.items() if value is not None}), kind)
     _ = data.checked
     number = max((number for number, _ in accepted.rounds(data.root)), default=0) + 1
     target, failures = data.root / accepted.FOLDER / f"round_{number}", []

@@ -16,7 +16,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data import images
 from rankwise.segmentation.data.images import Volume
 from rankwise.segmentation.report import slices
-from rankwise_tools.data.corrections import Mask, Predicted
+from rankwise_tools.reviewing.corrections import Mask, Predicted
 
 SIDE_PIXELS = 256
 OPACITY = 0.15  # inside the outline, so that the scan's own edge shows

@@ -16,8 +16,8 @@ from rankwise.segmentation.data import drafts, images, splits
 from rankwise.segmentation.data.data import Expected
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.formats.segmentation import Segment, Segmentation
-from rankwise_tools.data.accept import accept
 from rankwise_tools.data.phantoms import organ, save, write_brats
+from rankwise_tools.reviewing.accept import accept
 
 pytest.importorskip("nrrd")
 sitk = pytest.importorskip("SimpleITK")

@@ -14,8 +14,8 @@ from rankwise.segmentation.data.survey import peak_bytes
 from rankwise.segmentation.report import page
 from rankwise.segmentation.report.volumes import REVIEW_RECORDS
 from rankwise.wording import counted
-from rankwise_tools.data.corrections import Predicted, folder_of
-from rankwise_tools.results import review_page, review_pictures
+from rankwise_tools.reviewing import review_page, review_pictures
+from rankwise_tools.reviewing.corrections import Predicted, folder_of
 
 
 def review(predictions: str, images: Any = None) -> Path:

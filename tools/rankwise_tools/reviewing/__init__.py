@@ -1,0 +1,1 @@
+"""Looking over predictions, and taking the corrected ones into a dataset."""
