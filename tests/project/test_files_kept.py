@@ -125,7 +125,8 @@ def test_labels_and_corrections_stay_and_masks_without_a_receipt_move(predict, t
         (out / f".rankwise/{name}.nii.gz.sha256").unlink()
     before = {path.name.partition(".")[0]: path.read_bytes() for path in out.glob("*.nii.gz")}
     job = predict(overlap=0.25)
-    assert "corrected.nii.gz was changed" in job.error and "label.nii.gz exists and is no prediction" in job.error
+    assert "corrected.nii.gz was changed" in job.output and "1 of the cases" in job.error
+    assert "label.nii.gz exists and is no prediction" in job.error
     same = [name for name, content in before.items() if (out / f"{name}.nii.gz").read_bytes() == content]
     assert sorted(same) == ["corrected", "label"] and aside(out) == [before["released"]]
 

@@ -13,6 +13,8 @@ COMMANDS = {
     "train": ("running.verbs.train", "Task04_Hippocampus --quick --output_dir runs/first"),
     "predict": ("running.verbs.predict", "runs/first new_scans --output_dir masks"),
     "evaluate": ("running.verbs.evaluate", "runs/first Task04_Hippocampus"),
+    "review": ("reviewing.review.review", "masks"),
+    "accept": ("reviewing.accept.accept", "masks --dataset_dir Task04_Hippocampus --cases case_a,case_b"),
     "demo": ("running.demo.demo", "--output_dir demo"),
     "fetch": ("data.fetch.fetch", "Task04_Hippocampus"),
     "convert": ("convert.command.convert", "dicom_export --output_dir DATA --series CT --classes Liver,Tumour"),

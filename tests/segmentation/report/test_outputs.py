@@ -196,5 +196,5 @@ def test_every_format_holds_the_same_mask_and_no_file_is_lost(predict, tmp_path)
 
     (root / ".rankwise/reversed.seg.dcm.sha256").unlink()
     error = predict("in", overlap=0.25, **everything).error
-    assert "oblique.seg.nrrd was changed" in error and "reversed.seg.dcm exists and is no prediction" in error
+    assert "1 of the cases failed" in error and "reversed.seg.dcm exists and is no prediction" in error
     assert (root / "oblique.seg.nrrd").read_text() == "corrected"

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankwise import owned
 from rankwise.errors import UserError
-from rankwise.segmentation.data import layouts
+from rankwise.segmentation.data import accepted, layouts
 from rankwise.segmentation.report import patients, table
 from rankwise.wording import counted
 from rankwise_tools.results import paired, publication, scored
@@ -91,6 +91,9 @@ def _scores(chosen: Any, sources: list[scored.Scored]) -> list[str]:
 def _patients_of_data(dataset_dir: Any, datalist: Any, cases: list[str]) -> patients.Patients:
     paths = (path and os.path.abspath(os.path.expanduser(path)) for path in (dataset_dir, datalist))
     listing = layouts.discover(next(paths), next(paths), labelled=True, has_split=True)
+    if dataset_dir:
+        accepted.find_patients(added := accepted.cases_in(Path(dataset_dir).expanduser()), listing, None)
+        listing.cases += added
     if unknown := sorted({*cases} - {case.name for case in listing.cases}):
         raise UserError(f"{listing.source} lacks the case {unknown[0]}. Give the data that was scored.")
     return patients.of_cases(listing.cases, {*cases})

@@ -17,7 +17,7 @@ from rankwise.core.handlers.records import write_records
 from rankwise.core.ranks import heartbeat, world
 from rankwise.errors import UserError
 from rankwise.files import remove_partial_files
-from rankwise.segmentation.data import checks
+from rankwise.segmentation.data import checks, drafts
 from rankwise.segmentation.data.images import Volume
 from rankwise.segmentation.data.listing import Problem
 from rankwise.segmentation.data.masks import PROBABILITIES
@@ -165,6 +165,7 @@ class PredictionWriter:
         loader = evaluator.loader
         self.outputs = Outputs(self.folder, evaluator.job.options)
         self.outputs.refuse_inputs(loader.dataset.data)
+        self.cases = {case.name: case for case in evaluator.planner.data.listing.cases} if self.skip_finished else {}
         self.model = world.from_leader(self._fingerprint)
         self.problems: list[list[Any]] = []
         self.notes: list[volumes.Note] = []
@@ -193,18 +194,24 @@ class PredictionWriter:
         finished, problems, unproven = [], [], []
         for name, item in zip(self.evaluator.loader.names, self.evaluator.loader.dataset.data, strict=True):
             origins = {kind: self.outputs.origin_of(name, kind) for kind in self.outputs.kinds}
-            wanted = self._origin(digest_of(item)) if self.skip_finished and any(origins.values()) else None
+            is_there = any(origin != "" for origin in origins.values())
+            wanted = self._origin(digest_of(item)) if self.skip_finished and is_there else None
             current[name] = []
             for kind, origin in origins.items():
                 path = self.outputs.path(name, kind)
                 is_changed = path.exists() and origin is not None and not owned.is_ours(path)
+                is_corrected = self.measures and drafts.is_corrected(path, origin, self.evaluator.predictor.labels)
                 changed = f"{path} was changed after it was predicted, and is kept."
-                if origin is None or str(path) in item["image"]:
+                if is_corrected and str(path) not in item["image"]:
+                    current[name].append(kind)
+                    if name in self.cases and drafts.is_of_other_scan(self.folder, self.cases[name]):
+                        problems.append((name, f"{changed} Its scan has changed too. Move the mask away.", True))
+                    else:
+                        problems.append((name, f"{changed} Its volumes are listed as they were predicted.", False))
+                elif origin is None or str(path) in item["image"]:
                     problems.append((name, f"{path} exists and is no prediction. Choose another output_dir.", True))
                 elif origin == wanted:
                     current[name].append(kind)
-                    if is_changed and owned.receipt(path):
-                        problems.append((name, f"{changed} Its volumes are listed as they were predicted.", False))
                 elif is_changed and origin and owned.receipt(path):
                     problems.append((name, f"{changed} Move it away, or choose another output_dir.", True))
                 elif is_changed:
@@ -238,6 +245,9 @@ class PredictionWriter:
 
     def _save(self, case: dict[str, Any]) -> None:
         name, origin, predictor = case["name"], self._origin(case["digest"]), self.evaluator.predictor
+        if name in self.cases:
+            how = predictor.plan.channels, predictor.labels, predictor.output_coding
+            drafts.write(self.folder, self.cases[name], case, *how)
         try:
             for kind in self.outputs.kinds:
                 if kind not in self.current[name]:
@@ -267,8 +277,9 @@ class PredictionWriter:
             if not problem.is_error:
                 logger.warning("%s", problem)
         notes = self._tabulate({problem.case for problem in failures}) if self.measures else []
-        written = len({*evaluator.loader.names} - evaluator.loader.skipped) - sum(is_error for _, _, is_error in met)
-        there = counted(len(self.finished), "was", "were")
+        failed = {problem.case for problem in failures}
+        kept = {name for name, kinds in self.current.items() if kinds == self.outputs.kinds} - failed
+        written, there = len({*evaluator.loader.names} - kept - failed), counted(len(kept), "was", "were")
         logger.info("Wrote %s to %s; %s there already.", counted(written, "prediction"), self.folder, there)
         if notes:
             self._conclude(notes)
