@@ -84,5 +84,8 @@ class RunRecord:
         if not (engine.state.is_resumed or engine.state.iteration) and any(path.suffix == ".pt" for path in found):
             logger.warning("%s held another run's model, which is now in %s.", folder, owned.set_aside(found))
         plan = replace(self.plan, data=self.training.plan.data)
+        with suppress(UserError, KeyError):  # the weights that are still here keep their records
+            kept = read_json(folder / "plan.json")["data"]["calibration"] if engine.state.iteration else {}
+            plan = replace(plan, data=plan.data | {"calibration": kept}) if kept else plan
         owned.write(folder / "plan.json", plan.text().encode(errors="surrogateescape"))
         owned.write_json(self.job.output_dir / "split.json", self.training.planner.data.checked.split)

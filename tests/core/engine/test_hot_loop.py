@@ -96,7 +96,8 @@ def test_dynunet_never_waits_in_a_step_or_a_window(dataset, tmp_path):
     assert_never_waits(found["steps"])
     validation, cases = found["validation"], 2
     assert validation["windows"] > 30
-    assert sum(validation["waits"].values()) <= cases and sum(validation["blocking_copies"].values()) <= cases
+    assert sum(validation["waits"].values()) <= 2 * cases  # for the finished mask, and for its evidence
+    assert sum(validation["blocking_copies"].values()) <= cases
 
 
 @pytest.mark.parametrize("bundle", ["swin_unetr_brats", "swin_unetr_btcv", "swin_unetr_pretrain"])
@@ -106,7 +107,8 @@ def test_swin_never_waits_in_a_step_or_a_window(dataset, tmp_path, bundle):
     assert_never_waits(found["steps"])
     validation, cases = found["validation"], records(tmp_path, "validation")[0]["cases"]
     if "pretrain" not in bundle:
-        assert sum(validation["waits"].values()) <= cases and sum(validation["blocking_copies"].values()) <= cases
+        assert sum(validation["waits"].values()) <= 2 * cases  # for the finished mask, and for its evidence
+        assert sum(validation["blocking_copies"].values()) <= cases
 
 
 def test_a_masked_autoencoder_never_waits_in_a_step(dataset, tmp_path):

@@ -85,7 +85,7 @@ def test_the_plan_is_the_one_that_training_makes_and_can_be_passed_to_it(dataset
         assert re.search(shown, job.output), job.output
     ours, theirs = json.loads(plan.read_text()), json.loads((reference_run / "models/plan.json").read_text())
     theirs["network"]["filters"] = ours["network"]["filters"]  # which the tests' overlay shrinks
-    del theirs["data"]["seen"]
+    del theirs["data"]["seen"], theirs["data"]["calibration"]
     assert ours == theirs
     harness.train(dataset, tmp_path / "run", plan=plan).succeed()
     assert harness.losses(tmp_path / "run") == harness.losses(reference_run)

@@ -33,6 +33,11 @@ def is_orientation(text: str) -> bool:
     return len(text) == 3 and all(any(letter in text for letter in pair) for pair in ("RL", "AP", "SI"))
 
 
+def plan_text(content: Mapping[str, Any]) -> str:
+    spread_out = json.dumps(content, indent=2, ensure_ascii=False)
+    return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"
+
+
 @dataclass(frozen=True)
 class Plan:
     """Sizes and axes are in the order of `orientation`. `data` describes the training data and changes nothing.
@@ -142,8 +147,7 @@ class Plan:
         return content
 
     def text(self) -> str:
-        spread_out = json.dumps(self.to_json(), indent=2, ensure_ascii=False)
-        return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"
+        return plan_text(self.to_json())
 
     def save(self, path: Path) -> None:
         write_text(path, self.text())

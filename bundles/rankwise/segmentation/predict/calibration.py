@@ -1,10 +1,8 @@
 """A record of how some weights did on cases that they had not seen. It is all aggregates, and lies in their plan."""
 
 import hashlib
-import json
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from rankwise import owned
 from rankwise.files import write_text
 from rankwise.reading import read_json
 from rankwise.segmentation.plan.naming import plan_of
+from rankwise.segmentation.plan.plan import plan_text
 from rankwise.segmentation.predict.evidence import Evidence, Traits
 
 Record = dict[str, Any]
@@ -125,8 +124,3 @@ def keep(files: Sequence[Path], weights: Mapping[str, Any], record: Record | Non
         owned.write(path, text.encode(errors="surrogateescape"))
     else:  # all of the user's edits stay, and a receipt would let a later run replace them unsaid
         write_text(path.resolve(), text)
-
-
-def plan_text(content: Mapping[str, Any]) -> str:
-    spread_out = json.dumps(content, indent=2, ensure_ascii=False)
-    return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"
