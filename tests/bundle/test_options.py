@@ -1,4 +1,4 @@
-"""Options as they are typed, and their schema against the configs and the manual."""
+"""Options as they are typed, and their schema against the configs."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from jsonschema import Draft202012Validator
 import harness
 from rankwise import schema
 from rankwise.errors import UserError
-from rankwise_tools import catalogue
 
 SPECS = schema.load("options")["properties"]
 CONFIGS = sorted(harness.ROOT.glob("bundles/*/configs/*.json"))
@@ -184,25 +183,6 @@ def test_a_zoo_id_that_would_do_nothing_stops_the_run(typed, task, overlay, mess
 def test_an_option_that_a_replaced_component_no_longer_reads_stops_the_run(typed, id, words):
     with pytest.raises(UserError, match=r"does nothing.*give \$@options"):
         typed(*words.split(), overlay={id: {"_target_": "dict"}})
-
-
-def tables_under(heading):
-    text = (harness.ROOT / "docs/options.md").read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    rows = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-    return [row for row in rows if row and row[0] != "---"]
-
-
-def test_the_manual_lists_every_option_as_the_schema_has_it():
-    rows = [row for row in tables_under("All options") if row[0] != "option"]
-    assert sorted(rows) == sorted([name, spec["description"], spec["expects"]] for name, spec in SPECS.items())
-
-
-def test_the_manuals_defaults_are_the_configs():
-    (_, *bundles), *rows = tables_under("Defaults")
-    assert sorted(bundles) == sorted(catalogue.shipped())
-    recipes = [json.loads((catalogue.find(bundle) / "configs/train.json").read_text()) for bundle in bundles]
-    for name, *shown in rows:
-        assert shown == [json.dumps(recipe[name]).strip('"') if name in recipe else "" for recipe in recipes], name
 
 
 @pytest.mark.parametrize("change", [{"patch_size": [32.0, 32, 32]}, {"spacing": [1, float("nan"), 1]}], ids=str)

@@ -172,7 +172,8 @@ def test_lightnings_own_sampler_on_a_partitioned_dataset_is_an_error(dataset, tm
 
 def manuals_script(folder):
     os.chdir(folder)
-    (script,) = re.findall(r"```python\n(.*?)```", (harness.ROOT / "docs/adopting.md").read_text(), re.S)
+    section = (harness.ROOT / "docs/python.md").read_text().partition("## The trainer in a script")[2]
+    (script,) = re.findall(r"```python\n(.*?)```", section, re.S)
     exec(script, {})
 
 

@@ -1,6 +1,6 @@
 """The manual's commands give the right results, and its links lead somewhere.
 
-Blocks fenced as `sh` need things that a test lacks.
+Blocks fenced as `sh` need things that a test lacks, or repeat what another page runs.
 """
 
 import csv
@@ -17,18 +17,22 @@ import nibabel as nib
 import pytest
 import torch
 
+import options_page
 from harness import ROOT, losses, records, start, status
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("bundles/*/docs/README.md"))]
 SHORT = " --epochs 1 --steps_per_epoch 2"
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
 def script(page):
-    """The page's `bash` blocks, with every quick run cut to two steps, and `scale` to one device."""
-    text = "\n".join(re.findall(r"```bash\n(.*?)```", page.read_text(), re.S)).replace("\\\n", " ")
-    text = re.sub(r"^rankwise scale (?!.*--nproc).*", r"\g<0> --nproc 1", text, flags=re.M)
+    """The page's `bash` blocks, with a quick run for a budget, and every quick run cut to two steps."""
+    text = re.sub(r"--minutes \d+", "--quick", "\n".join(blocks(page, "bash")).replace("\\\n", " "))
     lines = [re.sub(r"\s+#.*", "", line) for line in text.splitlines()]
-    trains = re.compile(r"^(?!.*--epochs)(?=.*quick).*(monai.bundle run|rankwise (launch|folds))")
+    trains = re.compile(r"^(?!.*--epochs)(?=.*quick).*(monai.bundle run|rankwise (train|launch|folds))")
     return "\n".join(
         re.sub(r"( \|\|.*)?$", SHORT + r"\1", line, count=1) if trains.match(line) else line for line in lines
     )
@@ -38,10 +42,48 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def leads_somewhere(folder, target):
+    path, _, anchor = target.partition("#")
+    if not anchor or not (folder / path).is_file():
+        return (folder / path).exists()
+    headings = re.findall(r"^#+ (.*)", prose(folder / path), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    targets = [page.name * t.startswith("#") + t for t in re.findall(r"\]\((?!https?:)([^)]+)", prose(page))]
+    assert [target for target in targets if not leads_somewhere(page.parent, target)] == []
+
+
+def test_a_dead_page_or_anchor_is_noticed():
+    found = [leads_somewhere(ROOT, target) for target in ("README.md#manual", "README.md#absent", "absent.md#manual")]
+    assert found == [True, False, False]
+
+
+def test_the_pages_that_code_names_exist():
+    files = [path for folder in ("bundles", "tools", "examples", "tests") for path in (ROOT / folder).rglob("*")]
+    sources = [path for path in files if path.suffix in (".py", ".json", ".sh", ".sbatch")]
+    named = {
+        (name(path), target)
+        for path in (*sources, ROOT / "Makefile", ROOT / ".ci/run", ROOT / "pyproject.toml")
+        for target in re.findall(r"docs/(?!README)[\w-]+\.md(?:#[\w-]+)?", path.read_text(errors="replace"))
+    }
+    assert named and [pair for pair in named if not leads_somewhere(ROOT, pair[1])] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {*re.findall(r"\| \[.*?\]\((docs/\w+\.md)\)", prose(ROOT / "README.md"))} == {
+        *map(name, ROOT.glob("docs/*.md"))
+    }
+
+
+def test_the_options_page_is_what_the_schema_gives():
+    assert options_page.PAGE.read_text("utf-8") == options_page.text(), "run `python tools/options_page.py`"
 
 
 @pytest.fixture(scope="module")
@@ -78,23 +120,25 @@ def check_cache(output):
     assert {*re.findall(r"case_\d+", output)} == {f"case_{index:03d}" for index in range(10)}
 
 
-def check_data(_):
-    assert json.loads(Path("plan.json").read_text())["data"]["fold"] == 2
+def check_own_parts(_):
     assert (plan_of("SEGRESNET")["network"]["_target_"], plan_of("SEGRESNET")["patch_size"]) == ("SegResNet", [32] * 3)
 
 
-def check_folds(_):
-    scored, collected = dice_column("fold_0.csv"), dice_column("CV/cases.csv")
-    assert (len(scored), len(collected)) == (4, 20) and scored.items() <= collected.items()
+def check_scoring(_):
+    scored, evaluated = dice_column("scores.csv"), dice_column("EVAL/cases.csv")
+    assert len(scored) == 4 and scored == pytest.approx(evaluated)
 
 
-def check_planning(_):
+def check_training(output):
     assert plan_of("runs/planned")["patch_size"] == json.loads(Path("my_plan.json").read_text())["patch_size"]
+    tuned = plan_of("runs/tuned")["network"]
+    assert tuned == {**plan_of("runs/encoder")["network"], "out_channels": 3} and "masked autoencoder" in output
 
 
-def check_predicting(_):
-    mask, probabilities = (nib.load(f"VIEW/{folder}case_000.nii.gz").get_fdata() for folder in ("", "probabilities/"))
-    assert (probabilities.argmax(-1) == mask).all() and Path("VIEW/case_000.seg.nrrd").is_file()
+def run_python(page, block):
+    names = {}
+    exec(blocks(ROOT / page, "python")[block].replace("minutes=20", "quick=True, epochs=1, steps_per_epoch=2"), names)
+    return names
 
 
 def check_sharing(_):
@@ -104,6 +148,8 @@ def check_sharing(_):
     (exported,) = Path("RUN").rglob("model.ts")
     weights = {key.removeprefix("network."): value for key, value in torch.jit.load(exported).state_dict().items()}
     torch.testing.assert_close(weights, torch.load("RUN/models/model.pt", weights_only=True))
+    mask = run_python("docs/python.md", 1)["mask"].get_fdata()
+    assert (run_python("docs/sharing.md", 0)["labels"] == mask).mean() > 0.99  # the export is in fp32
 
 
 def write_export(folder):
@@ -128,11 +174,6 @@ def check_study(_):
     assert (contours.Modality, contours.StudyInstanceUID) == ("RTSTRUCT", source.StudyInstanceUID)
 
 
-def check_autoencoder(output):
-    tuned = plan_of("runs/tuned")["network"]
-    assert tuned == {**plan_of("runs/encoder")["network"], "out_channels": 3} and "masked autoencoder" in output
-
-
 def check_pretraining(_):
     key = "swinViT.patch_embed.proj.weight"
     first = torch.load("runs/tuned/checkpoints/step_000000000.pt", weights_only=True)["network"]
@@ -142,17 +183,13 @@ def check_pretraining(_):
 # By page: `quick` lists the folders that hold the plain quick run, however it was started. `scores` and `masks` name a
 # folder and the run whose model made it. `before` gets the working folder, and `check` what the commands printed.
 RESULTS = {
-    "README.md": {"quick": ["runs/first"], "masks": {"runs/masks": "runs/first"}},
-    "docs/architecture.md": {"quick": ["runs/mine"]},
-    "docs/cache.md": {"check": check_cache},
-    "docs/clusters.md": {"quick": ["runs/launch", "runs/torchrun"]},
-    "docs/data.md": {"quick": ["MY_RUN"], "check": check_data},
-    "docs/diagnosis.md": {"quick": ["PROFILED"]},
-    "docs/folds.md": {"quick": ["CV/fold_0"], "check": check_folds},
-    "docs/networks.md": {"check": check_autoencoder},
-    "docs/planning.md": {"check": check_planning},
-    "docs/predicting.md": {"scores": {"EVAL": "RUN"}, "masks": {"PRED": "RUN"}, "check": check_predicting},
-    "docs/resume.md": {"quick": ["runs/long"]},
+    "README.md": {"quick": ["runs/first"], "scores": {"scores": "runs/first"}, "masks": {"masks": "runs/first"}},
+    "docs/files.md": {"check": check_cache},
+    "docs/machines.md": {"quick": ["runs/torchrun"]},
+    "docs/own_bundle.md": {"check": check_own_parts},
+    "docs/predicting.md": {"masks": {"PRED": "RUN"}},
+    "docs/scoring.md": {"scores": {"EVAL": "RUN"}, "check": check_scoring},
+    "docs/training.md": {"quick": ["runs/long"], "check": check_training},
     "docs/sharing.md": {"check": check_sharing},
     "docs/study.md": {"before": write_export, "check": check_study},
     "bundles/dynunet_ddp/docs/README.md": {
@@ -164,23 +201,31 @@ RESULTS = {
 }
 
 
+@pytest.fixture
+def workplace(dataset, reference_run, tmp_path, monkeypatch):
+    (tmp_path / "bundles").symlink_to(ROOT / "bundles")
+    for source, folder in ((dataset, "DATA"), (dataset / "imagesTr", "IMAGES"), (reference_run, "RUN")):
+        shutil.copytree(source, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("RANKWISE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.mark.slow
+def test_the_commands_as_functions(workplace):
+    found = run_python("docs/python.md", 0)
+    assert found["run"].steps == 2 and found["scores"].dice == pytest.approx(found["run"].dice, abs=5e-3)
+    assert dice_of_masks(found["predictions"].output_dir, "runs/python") == pytest.approx(found["run"].dice, abs=5e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if script(page)], ids=name)
-def test_commands(page, dataset, reference_run, quick_losses, tmp_path, monkeypatch):
-    for folder in ("bundles", "examples"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    shutil.copytree(dataset, tmp_path / "DATA")
-    shutil.copytree(reference_run, tmp_path / "RUN")
+def test_commands(page, workplace, quick_losses, tmp_path):
     expected, tolerance = RESULTS.get(name(page), {}), 5e-3  # the commands leave precision to the machine
     if "before" in expected:
         expected["before"](tmp_path)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    environment["RANKWISE_CACHE"] = str(tmp_path / "cache")
-    done = subprocess.run(
-        ["bash", "-ex", "-c", script(page)], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run(["bash", "-ex", "-c", script(page)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    monkeypatch.chdir(tmp_path)
     assert {status(path.parent)["state"] for path in tmp_path.rglob("status.json")} == {"finished"}
     for run in expected.get("quick", ()):
         assert losses(run)[:2] == pytest.approx(quick_losses, abs=tolerance), run

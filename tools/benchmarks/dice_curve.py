@@ -1,7 +1,8 @@
 """Dice against time on Hippocampus's fold 0, from each command's start: `python -m benchmarks.dice_curve`.
 
 Every side starts with nothing cached and has two cores, or with CUDA one GPU and all cores. Ours validates on the
-clock. The peers train until `BUDGET_SECONDS` are over, and their snapshots are scored afterwards.
+clock. The plain script, with the same network, patch, batch, optimiser and kinds of augmentation, trains until
+`BUDGET_SECONDS` are over, and its snapshots are scored afterwards.
 """
 
 import json
@@ -55,33 +56,21 @@ def rankwise() -> Curve:
     return quick_run(workspace.hippocampus_source(), f"--overlay={SHORT_SCHEDULE}")[0]
 
 
-def _peer(side: str, task: workspace.Task, **arguments: Any) -> Curve:
-    cases = [Case(label.name.removesuffix(".nii.gz"), []) for label in task["raw"].glob("labelsTr/*")]
-    arguments |= {"task": task, "validation": nnunet_split(cases)[0]["val"], "budget": BUDGET_SECONDS}
-    cores = None if workspace.has_cuda() else 2
-    return call(side, "dice_curve", cores, started=time.time(), **arguments)  # type: ignore[no-any-return]
-
-
-def monai() -> Curve:
-    return _peer("stock", {**workspace.hippocampus(), "batch": 9}, points=2, adamw=None)
-
-
-def nnunet() -> Curve:
-    with workspace.scratch() as scratch:
-        return _peer("nnunet", workspace.hippocampus(), scratch=scratch, points=2)
-
-
 def monai_with_our_recipe() -> Curve:
     files = (catalogue.find("dynunet_ddp") / "configs" / "quick.json", SHORT_SCHEDULE)
     recipe = {key: value for file in files for key, value in json.loads(file.read_text()).items()}
     task = {**workspace.hippocampus(), "batch": recipe["global_batch_size"], "filters": recipe["network_def#filters"]}
     task["patch"] = recipe["patch_size"]
     adamw = {"lr": recipe["learning_rate"], **{key: recipe["optimizer"][key] for key in ("weight_decay", "betas")}}
-    return _peer("stock", task, points=4, adamw=adamw)
+    cases = [Case(label.name.removesuffix(".nii.gz"), []) for label in task["raw"].glob("labelsTr/*")]
+    arguments = {"task": task, "validation": nnunet_split(cases)[0]["val"], "budget": BUDGET_SECONDS, "adamw": adamw}
+    cores = None if workspace.has_cuda() else 2
+    curve: Curve = call("stock", "dice_curve", cores, started=time.time(), points=4, **arguments)
+    return curve
 
 
 def run() -> dict[str, Any]:
-    return {side.__name__: side() for side in (rankwise, monai_with_our_recipe, monai, nnunet)}
+    return {side.__name__: side() for side in (rankwise, monai_with_our_recipe)}
 
 
 if __name__ == "__main__":

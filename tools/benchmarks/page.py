@@ -14,14 +14,9 @@ from rankwise.files import write_json, write_text
 
 RESULTS = "performance/results.json"
 BEGIN, END = "<!-- written by `make bench` -->", "<!-- end of what `make bench` writes -->"
-CURVES = {
-    "rankwise": "rankwise, short schedule",
-    "monai_with_our_recipe": "plain MONAI, the same recipe",
-    "monai": "plain MONAI, its DynUNet pipeline's recipe",
-    "nnunet": "nnU-Net, its own recipe",
-}
+CURVES = {"rankwise": "rankwise, short schedule", "monai_with_our_recipe": "plain MONAI, the same recipe"}
 DATASETS = ("ACDC", "OpenKBP")
-SIDES = {"rankwise": "rankwise, `quick.json`", "monai": "a plain MONAI script", "nnunet": "nnU-Net, its own recipe"}
+SIDES = {"rankwise": "rankwise, `quick.json`", "monai": "a plain MONAI script"}
 Result = dict[str, Any]
 
 
@@ -113,22 +108,12 @@ def _swin(r: Result, machine: Result) -> Iterator[Line]:
     yield Line("Swin UNETR peak memory", *memory, r["memory_ratio"], None if machine["gpu"] else 0.5, True)
 
 
-def _scaling(r: Result, _: Result) -> Iterator[Line]:
+def _scaling(r: Result, machine: Result) -> Iterator[Line]:
     apart = f"two jobs {_rate(r, 'independent_patches_per_second')}"
-    yield Line("Scaling to two ranks", _rate(r), apart, r["efficiency"], 0.92)
+    yield Line("Scaling to two ranks", _rate(r), apart, r["efficiency"], 0.92 if machine["gpu"] else None)
     lockstep = "lockstep_patches_per_second"
-    yield Line(
-        "The same, had the two jobs kept in step",
-        _rate(r),
-        _rate(r, lockstep),
-        r["patches_per_second"] / r[lockstep],
-        None,
-    )
-    causes = {"communication": "communicating", "waiting": "waiting for the slower rank", "compute": "slower computing"}
-    for key, share in r["lost"].items():
-        yield Line(
-            f"Of the independent jobs' speed, lost to {causes.get(key, 'all else')}", f"{share:.1%}", "", share, None
-        )
+    ratio = r["patches_per_second"] / r[lockstep]
+    yield Line("The same, had the two jobs kept in step", _rate(r), _rate(r, lockstep), ratio, None)
 
 
 def _split_patch(r: Result, _: Result) -> Iterator[Line]:
@@ -138,8 +123,6 @@ def _split_patch(r: Result, _: Result) -> Iterator[Line]:
     for what, key, target in (("activations", "activation_mib", 0.65), ("peak memory", "peak_mib", None)):
         memory = f"{two[key]:,.0f} MiB", f"one rank {one[key]:,.0f} MiB"
         yield Line(f"Split patch, each rank's {what}", *memory, two[key] / one[key], target, True)
-    difference = r["loss_difference"]
-    yield Line("Split patch, largest difference in loss, over 0.001", f"{difference:.2g}", "", difference / 1e-3, None)
 
 
 def _inference(r: Result, _: Result) -> Iterator[Line]:
@@ -251,18 +234,21 @@ def _plot_quick(races: dict[str, Result], path: Path) -> None:
 
 
 def _last_points(title: str, curves: dict[str, list[Result]]) -> list[str]:
-    rows = [
-        f"| {name} | {c[-1]['seconds']:.0f} | {c[-1]['steps']:,} | {c[-1]['dice']:.4f} |" for name, c in curves.items()
-    ]
-    return ["", f"| {title}, fold 0 | Seconds | Steps | Mean Dice |", "| --- | --- | --- | --- |", *rows]
+    lasts = {name: curve[-1] for name, curve in curves.items()}
+    return [f"| {title}: {n} | {p['seconds']:.0f} | {p['steps']:,} | {p['dice']:.4f} |" for n, p in lasts.items()]
 
 
-def _quick(results: dict[str, Result], docs: Path) -> Iterator[str]:
+def _dice(results: dict[str, Result], docs: Path) -> Iterator[str]:
+    curves = {name: results[f"dice_{side}"]["result"] for side, name in CURVES.items() if f"dice_{side}" in results}
     races = {name: results[row]["result"] for name in DATASETS if (row := f"quick_{name.lower()}") in results}
+    if curves or races:
+        yield from ("", "| Fold 0 | Seconds | Steps | Mean Dice |", "| --- | --- | --- | --- |")
+    yield from _last_points("Hippocampus", curves)
     for name, race in races.items():
         yield from _last_points(name, {label: race[side] for side, label in SIDES.items()})
-        classes = ", ".join(f"{kind} {dice:.3f}" for kind, dice in race["classes"].items())
-        yield from ("", f"Ours by class: {classes}. The yardstick took {race['yardstick_seconds']:.3f} s.")
+    if curves:
+        _plot_dice(curves, docs / "performance" / "dice.svg")
+        yield from ("", "![Dice against time on Hippocampus](performance/dice.svg)")
     if races:
         _plot_quick(races, docs / "performance" / "quick.svg")
         yield from ("", "![Dice against time on ACDC and OpenKBP](performance/quick.svg)")
@@ -287,11 +273,7 @@ def write(docs: Path) -> None:
     if len(lines) > 1:
         _plot_ratios(lines, docs / "performance" / "ratios.svg")
         text += ["", "![Each ratio against its target](performance/ratios.svg)"]
-    curves = {name: results[f"dice_{side}"]["result"] for side, name in CURVES.items() if f"dice_{side}" in results}
-    if curves:
-        _plot_dice(curves, docs / "performance" / "dice.svg")
-        text += [*_last_points("Hippocampus", curves), "", "![Dice against time](performance/dice.svg)"]
-    text += _quick(results, docs)
+    text += _dice(results, docs)
     write_text(page, "\n".join([before + BEGIN, "", *text, "", END + rest.partition(END)[2]]))
 
 

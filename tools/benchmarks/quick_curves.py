@@ -1,4 +1,8 @@
-"""`quick.json` on real MR and CT, and two peers that get the time it took: `python -m benchmarks.quick_curves`."""
+"""`quick.json` on real MR and CT, and a plain MONAI script given the same time: `python -m benchmarks.quick_curves`.
+
+Ours runs once, on two ranks from a cold cache, with validation on the clock. The script's rate decays over that time,
+it uses bf16 where we do, and it is scored afterwards on its own resampled grids.
+"""
 
 import json
 import time
@@ -45,25 +49,22 @@ def ours(name: str) -> dict[str, Any]:
     return {"yardstick_seconds": seconds, "rankwise": curve, "classes": last["dice"]}
 
 
-def peer(side: str, name: str, budget: float) -> dice_curve.Curve:
+def peer(name: str, budget: float) -> dice_curve.Curve:
     data, bf16 = workspace.public(name).absolute(), workspace.machine()["native_bf16"]
     if (listed := data / "splits_final.json").exists():
         folds = read_json(listed)
     else:
         folds = nnunet_split([Case(label.name.removesuffix(".nii.gz"), []) for label in data.glob("labelsTr/*")])
-    with workspace.scratch() as scratch:
-        (raw := scratch / f"Dataset100_{name}").symlink_to(data)
-        task = {"raw": raw, "channels": 1, "batch": 2, "filters": FILTERS, "bf16": bf16, **TASKS[name]}
-        own = {"scratch": scratch, "points": 1} if side == "nnunet" else {"adamw": ADAMW, "points": 3, "amp": bf16}
-        arguments = {"task": task, "validation": folds[0]["val"], "budget": budget, **own}
-        curve: dice_curve.Curve = call(side, "dice_curve", 2, started=time.time(), **arguments)
+    task = {"raw": data, "channels": 1, "batch": 2, "filters": FILTERS, **TASKS[name]}
+    arguments = {"task": task, "validation": folds[0]["val"], "budget": budget, "adamw": ADAMW, "amp": bf16}
+    curve: dice_curve.Curve = call("stock", "dice_curve", 2, started=time.time(), points=3, **arguments)
     return curve
 
 
 def _race(name: str) -> dict[str, Any]:
     result = ours(name)
     budget = result["rankwise"][-1]["seconds"]
-    return result | {"monai": peer("stock", name, budget), "nnunet": peer("nnunet", name, budget)}
+    return result | {"monai": peer(name, budget)}
 
 
 def acdc() -> dict[str, Any]:
