@@ -82,5 +82,5 @@ echo "Using torch $(installed)."
 
 if [ "$has_gpu" -gt 0 ] && ! fault=$("$python" -c "import torch; torch.ones(1, device='cuda').sum().item()" 2>&1); then
     echo "Warning: this torch cannot compute on the GPU here: $(echo "$fault" | grep Error | tail -n 1)" >&2
-    echo "For another build: rm -r .venv && make setup TORCH_INDEX=... (see docs/gpus.md)" >&2
+    echo "For another build: rm -r .venv && make setup TORCH_INDEX=... (see docs/machines.md)" >&2
 fi

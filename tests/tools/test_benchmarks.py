@@ -48,7 +48,7 @@ def test_results_fill_their_rows_and_are_held_to_their_machines_targets(docs):
     }
     (docs / page.RESULTS).write_text(json.dumps(results))
     page.write(docs)
-    text = (docs / "performance.md").read_text("utf-8")
+    text = (docs / "performance.md").read_text("utf-8").partition(page.END)[0]
 
     def verdicts(*starts):
         return [line.split("|")[-2].strip() for line in text.splitlines() if line.startswith(starts)]
