@@ -172,6 +172,9 @@ def check_study(_):
         assert len(dice) == 4 and float(row["mean"]) == pytest.approx(sum(dice) / 4, abs=1e-4)
     contours, source = (pydicom.dcmread(next(Path(name).rglob("*.dcm"))) for name in ("CONTOURS", "NEW"))
     assert (contours.Modality, contours.StudyInstanceUID) == ("RTSTRUCT", source.StudyInstanceUID)
+    before, after = (json.loads(Path(run, "split.json").read_text())[0] for run in ("CV_plain/fold_0", "ROUND_2"))
+    assert after["val"] == before["val"] and {*after["train"]} == {*before["train"], "patient"}
+    assert Path("CONTOURS/review.html").is_file()
 
 
 def check_pretraining(_):
