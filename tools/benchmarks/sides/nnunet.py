@@ -1,9 +1,7 @@
 """nnU-Net's own planner, loader, training step and predictor. This module runs in nnU-Net's environment."""
 
-import copy
 import json
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -36,7 +34,7 @@ def preprocess(task: Task, preprocessed: str) -> None:
     api.preprocess_dataset(number, configurations=[CONFIGURATION], num_processes=[processes])
 
 
-def _trainer(task: Task, preprocessed: str, scratch: str, fold: int | str = "all", as_planned: bool = False) -> Any:
+def _trainer(task: Task, preprocessed: str, scratch: str) -> Any:
     _use_folders(task, preprocessed, f"{scratch}/nnunet")
     if CUDA:
         torch.set_num_threads(1)  # as nnUNetv2_train does
@@ -47,20 +45,19 @@ def _trainer(task: Task, preprocessed: str, scratch: str, fold: int | str = "all
 
     folder = Path(preprocessed, Path(task["raw"]).name)
     plans, description = (json.loads((folder / name).read_text()) for name in ("nnUNetPlans.json", "dataset.json"))
-    if not as_planned:
-        stages, configuration = len(task["filters"]), plans["configurations"][CONFIGURATION]
-        configuration.update(patch_size=task["patch"][::-1], batch_size=task["batch"])
-        configuration["architecture"]["arch_kwargs"].update(
-            n_stages=stages,
-            features_per_stage=task["filters"],
-            kernel_sizes=[[3] * 3] * stages,
-            strides=[[1] * 3] + [[2] * 3] * (stages - 1),
-            n_conv_per_stage=[2] * stages,
-            n_conv_per_stage_decoder=[2] * (stages - 1),
-        )
+    stages, configuration = len(task["filters"]), plans["configurations"][CONFIGURATION]
+    configuration.update(patch_size=task["patch"][::-1], batch_size=task["batch"])
+    configuration["architecture"]["arch_kwargs"].update(
+        n_stages=stages,
+        features_per_stage=task["filters"],
+        kernel_sizes=[[3] * 3] * stages,
+        strides=[[1] * 3] + [[2] * 3] * (stages - 1),
+        n_conv_per_stage=[2] * stages,
+        n_conv_per_stage_decoder=[2] * (stages - 1),
+    )
     np.random.seed(0)
     torch.manual_seed(0)
-    trainer = nnUNetTrainer({**plans, "continue_training": False}, CONFIGURATION, fold, description, DEVICE)
+    trainer = nnUNetTrainer({**plans, "continue_training": False}, CONFIGURATION, "all", description, DEVICE)
     trainer.initialize()
     return trainer
 
@@ -117,31 +114,3 @@ def save_untrained(task: Task, preprocessed: str, scratch: str) -> None:
     for name, content in {"plans.json": trainer.plans_manager.plans, "dataset.json": trainer.dataset_json}.items():
         Path(trainer.output_folder_base, name).write_text(json.dumps(content))
     trainer.save_checkpoint(f"{trainer.output_folder}/checkpoint_final.pth")
-
-
-def dice_curve(task: Task, validation: list[str], scratch: str, started: float, budget: float, points: int) -> list:
-    """nnU-Net's own plan and recipe from a cold start, without its validation batches at each epoch's end."""
-    preprocess(task, f"{scratch}/preprocessed")
-    if (split := Path(task["raw"], "splits_final.json")).exists():
-        shutil.copyfile(split, Path(scratch, "preprocessed", split.parent.name, split.name))
-    trainer = _trainer(task, f"{scratch}/preprocessed", scratch, fold=0, as_planned=True)
-    loaders, cases = trainer.get_dataloaders(), trainer.get_tr_and_val_datasets()[1]
-    if sorted(cases.identifiers) != sorted(validation):
-        raise RuntimeError("nnU-Net's fold 0 is not ours.")
-    kept: list[Any] = []
-    for share in meters.timed_schedule(
-        started, budget, points, lambda: copy.deepcopy(_bare(trainer).state_dict()), kept
-    ):
-        trainer.optimizer.param_groups[0]["lr"] = trainer.initial_lr * share
-        trainer.train_step(next(loaders[0]))
-    _stop_workers(loaders)
-    curve = []
-    for seconds, steps, weights in kept:
-        predict = _predictor(trainer, weights).predict_logits_from_preprocessed_data
-        pairs = (
-            (predict(torch.from_numpy(image[:])).float().max(0).indices.numpy(), label[:][0])
-            for image, label, *_ in map(cases.load_case, validation)
-        )
-        with torch.autocast("cpu", enabled=task.get("bf16", False)):  # only to shorten the scoring
-            curve.append({"seconds": seconds, "steps": steps, "dice": meters.mean_dice(pairs, task["classes"])})
-    return curve
