@@ -1,4 +1,7 @@
-"""nnU-Net's full augmentation of 128^3 patches on one core: `python -m benchmarks.augmentation`."""
+"""nnU-Net's full augmentation of 128^3 patches on one core: `python -m benchmarks.augmentation`.
+
+Costly steps fire at random, so this row is the noisiest.
+"""
 
 import json
 from typing import Any

@@ -3,6 +3,9 @@
 A trial is optimiser:scale[:rate:memory:warm_up[:seed]], with the fields of `Rule`; left out, the product's. It runs
 the quick recipe on a cheap stand-in: the training cases of Hippocampus's fold 0 at half the resolution, a fifth of them
 held out. So no case that a result is quoted on takes part in the choice.
+
+At a scale of 4, SGD scored 0.859 by the rule, 0.689 with its momentum unchanged, and 0.848 at a scale of 1. AdamW
+scored 0.875 by the rule, 0.868 with its betas unchanged, and 0.876 at a scale of 1.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Time and memory to cache 22 BraTS cases on two ranks, against `CacheDataset`: `python -m benchmarks.brats_cache`."""
+"""Time and memory to cache 22 BraTS cases on two ranks, against `CacheDataset`: `python -m benchmarks.brats_cache`.
+
+Each MONAI rank builds a `CacheDataset` of the cropped cases. Our time includes checking the data and planning.
+"""
 
 import json
 from typing import Any

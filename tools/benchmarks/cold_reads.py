@@ -1,4 +1,8 @@
-"""One 64^3 patch from each case of a cache that is on disk but not in memory: `python -m benchmarks.cold_reads`."""
+"""One 64^3 patch from each case of a cache that is on disk but not in memory: `python -m benchmarks.cold_reads`.
+
+Bytes are the kernel's count of disk reads. We read whole rows, so the ratio grows with the case's last side over the
+patch's. The checksum that a job reads at its start counts in the warm start, and not here.
+"""
 
 import json
 from typing import Any

@@ -2,6 +2,11 @@
 
 First the checks run side by side, while each side of the benchmark compiles into torch's cache. Then each side is
 timed with the machine to itself.
+
+The tests compare each precision, compiled and resumed runs, and predictions, with the CPU's or each other. Stock MONAI
+has its data cached on the card, mixed precision and a fused optimiser, and its best layout counts, compiled or not. A
+part that fails or runs out of time does not stop the others, but fails the command; a missed target does not. With
+`wheels/`, the Python needs only pip, torch, numpy, scipy, matplotlib, pillow and tensorboard.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""The BraTS recipe's 128^3 patches on one core, ours against `CacheDataset`: `python -m benchmarks.loader`."""
+"""The BraTS recipe's 128^3 patches on one core, ours against `CacheDataset`: `python -m benchmarks.loader`.
+
+Four cases are in memory. Both sides crop, flip, z-score, scale, shift and make region masks, and MONAI has
+`copy_cache=False` and no metadata tracking. Our crop and flips are also timed alone, since that is all that a worker
+does for a GPU.
+"""
 
 import json
 from typing import Any

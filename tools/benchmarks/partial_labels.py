@@ -2,6 +2,9 @@
 
 A third of the organs in the training cases of OpenKBP's fold 0 are erased at random. For each seed, two runs train on
 those same files, one with the record of what was drawn and one without. The validation cases keep all their organs.
+
+Cases are cut to their organs, for a small DynUNet and 1,000 steps. The gain is modest, as a sample's own Dice hardly
+punishes predicting a class that its label lacks, and it is lost with a patch too narrow to see both sides of the neck.
 """
 
 import json

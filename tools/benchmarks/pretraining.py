@@ -3,6 +3,8 @@
 A masked autoencoder learns from the images of the training cases of Hippocampus's fold 0. Each seed then draws five of
 those cases, and both sides train on them for the same steps and are scored on the fold's validation cases.
 `--stand-in` takes the data of `batch_rules.py` instead, which has none of those, for making choices.
+
+In so few steps the published tenth of the rate costs over 0.2 Dice, so `quick.json` sets `finetune_lr_factor` to 1.
 """
 
 import argparse

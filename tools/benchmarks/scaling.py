@@ -1,4 +1,8 @@
-"""Two ranks against two independent jobs of one rank, with the same batch on each: `python -m benchmarks.scaling`."""
+"""Two ranks against two independent jobs of one rank, with the same batch on each: `python -m benchmarks.scaling`.
+
+The ranks and the jobs are all alive, and take turns of a few steps. Ranks wait for each other after every step, and
+independent jobs do not, which on uneven cores is most of the loss.
+"""
 
 import json
 from statistics import mean

@@ -1,4 +1,8 @@
-"""One 96³ patch of OpenKBP a step, on two ranks against one, with a core each: `python -m benchmarks.split_patch`."""
+"""One 96³ patch of OpenKBP a step, on two ranks against one, with a core each: `python -m benchmarks.split_patch`.
+
+DynUNet has 32 to 320 features and full augmentation, in fp32. Activations are the tensors that autograd keeps, without
+the weights.
+"""
 
 import json
 from typing import Any

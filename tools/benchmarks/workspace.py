@@ -1,4 +1,8 @@
-"""The benchmarks' data, made once and kept in `$RANKWISE_BENCH_DIR`, and the settings that all sides share."""
+"""The benchmarks' data, made once and kept in `$RANKWISE_BENCH_DIR`, and the settings that all sides share.
+
+They take about 2 GB, in `runs/bench` by default. `$RANKWISE_TEST_DATA` holds the public data, and
+`$RANKWISE_NNUNET_PYTHON` is an interpreter that has `nnunetv2`; left out, `make bench` creates one.
+"""
 
 import json
 import os

@@ -322,11 +322,11 @@ def inference(task: Task, images: str, scratch: str, channels_last: bool = False
 def dice_curve(
     task: Task, validation: list[str], started: float, budget: float, points: int, adamw: Any, amp: bool = CUDA
 ) -> list:
-    """With `adamw`, that optimiser's arguments, our quick recipe. Without, that of MONAI's `dynunet_pipeline`."""
+    """Our quick recipe, with `adamw` as that optimiser's arguments."""
     set_determinism(0)
     items, network = _items(task), _network(task, channels_last=amp and not CUDA)
-    batches = _batches(task, [item for name, item in items.items() if name not in validation], quick=bool(adamw))
-    optimizer = torch.optim.AdamW(network.parameters(), **adamw) if adamw else _sgd(network, 0.1)
+    batches = _batches(task, [item for name, item in items.items() if name not in validation], quick=True)
+    optimizer = torch.optim.AdamW(network.parameters(), **adamw)
     step, rate = _stepper(network, optimizer, amp), optimizer.defaults["lr"]
     kept: list[Any] = []
     for share in meters.timed_schedule(started, budget, points, lambda: copy.deepcopy(network.state_dict()), kept):

@@ -1,4 +1,8 @@
-"""Which series each structure set and SEG belongs to. A study with any is an examination."""
+"""Which series each structure set and SEG belongs to. A study with any is an examination.
+
+Structures whose own series is missing are placed on another in the same frame of reference, with a warning, if they fit
+its slices. Phases that each have a structure set are separate cases of one patient.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

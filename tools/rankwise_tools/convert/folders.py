@@ -1,4 +1,9 @@
-"""Folders of images with mask files: which files are masks, what they show, and which images they belong to."""
+"""Folders of images with mask files: which files are masks, what they show, and which images they belong to.
+
+For example, `images/p1.nii.gz` pairs with `labels/p1/liver.nii.gz` or `masks/liver/p1.nii.gz`, `p1.nii.gz` with
+`p1_liver_mask.nii.gz`, and `scan_007.nii.gz` with `liver_7.nii.gz`. A mask that could belong to two images is an error.
+A file that is only called `label`, `seg` or `mask` is a label map, with the classes `label_1`, `label_2` and so on.
+"""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,9 @@
-"""RT structure sets. Contours are placed by their coordinates, never by the slices that they name."""
+"""RT structure sets. Contours are placed by their coordinates, never by the slices that they name.
+
+Closed contours of any type count, and points and open lines do not. What overhangs a whole series is cut off. These
+fail their case: contours across the slices or halfway between them, a structure that is drawn on every other slice or
+has an open contour in place of a closed one, and contours of no named structure.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass

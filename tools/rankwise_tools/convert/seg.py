@@ -1,4 +1,8 @@
-"""DICOM segmentations: binary, fractional and label maps. Each frame is placed by its own position."""
+"""DICOM segmentations: binary, fractional and label maps. Each frame is placed by its own position.
+
+A fractional voxel counts from a half up, and frames that are left out are empty. A frame without a position, or of no
+named segment, fails its case.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""The order in which a model's training files stored their voxels, which nnU-Net's usual readers take as it comes."""
+"""The order in which a model's training files stored their voxels, which nnU-Net's usual readers take as it comes.
+
+It is RAS for a reader named `...WithReorient`. Otherwise it comes from `--storage_order`, else from up to 20 validation
+masks, else from the dataset in `nnUNet_raw` or `nnUNet_preprocessed`. Files show no order if half of them lie over 25
+degrees off their axes, or state no orientation. An image that states none is taken as stored, with a warning.
+"""
 
 import os
 from collections import Counter

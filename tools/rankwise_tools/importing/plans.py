@@ -1,4 +1,9 @@
-"""nnU-Net's `plans.json` and `dataset.json` as a plan of ours. Names are only looked up."""
+"""nnU-Net's `plans.json` and `dataset.json` as a plan of ours. Names are only looked up.
+
+An import predicts as `nnUNetv2_predict` would. TotalSegmentator 2.18 does more with its models: it turns the scan to
+RAS, resamples it itself and the labels by nearest neighbour, steps windows by 0.8 of a patch (`--overlap 0.2`), merges
+five models into `total`, and may crop with a coarse model.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -1,4 +1,9 @@
-"""Methods that were scored on the same cases, each against the first."""
+"""Methods that were scored on the same cases, each against the first.
+
+Where one method predicts a class that is rightly absent from another's mask, it counts in the first one's mean, and in
+their difference the other has Dice 1 and HD95 0, if its table has `volume_ml`. A precision or recall that is a share of
+no volume is left out, so those two are read together.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

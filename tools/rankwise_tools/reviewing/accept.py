@@ -1,4 +1,9 @@
-"""`rankwise accept`: corrected predictions become training cases."""
+"""`rankwise accept`: corrected predictions become training cases.
+
+A case that was accepted before takes its new mask, and the old one stays on disk, but an uncorrected mask never
+replaces a corrected one. A scan whose name another has is added as `<case>_round<N>`, and taken for that scan's
+patient. A class that the model lacks counts as not drawn.
+"""
 
 import json
 import os

@@ -1,4 +1,10 @@
-"""Writing the overlay that gives someone else's bundle our trainer, evaluator, cache and handlers."""
+"""Writing the overlay that gives someone else's bundle our trainer, evaluator, cache and handlers.
+
+All crops of one case go to one rank. Unless the loss is one of MONAI's means over samples, ranks exchange their
+predictions for it. A metric that does not combine the ranks' cases stops the run. Left out, `precision` follows `amp`
+as in MONAI. After a resume, metrics of training count only the steps since, and `epochs` may grow unless the scheduler
+refers to it.
+"""
 
 import json
 import re

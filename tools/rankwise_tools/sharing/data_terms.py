@@ -1,4 +1,8 @@
-"""What the training data is called, how it may be used, and what to cite for it."""
+"""What the training data is called, how it may be used, and what to cite for it.
+
+They come from `name`, `licence` or `license`, and `citation` or `reference` in dataset.json, or from files such as
+`LICENSE`, `COPYING` and `CITATION.bib` beside it.
+"""
 
 import os
 import re

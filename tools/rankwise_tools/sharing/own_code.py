@@ -1,4 +1,7 @@
-"""The Python that a config needs beyond MONAI and rankwise: a user's own modules, and installed packages."""
+"""The Python that a config needs beyond MONAI and rankwise: a user's own modules, and installed packages.
+
+Modules are copied as they are at packing time, and only `.py` files. Packages go into `required_packages_version`.
+"""
 
 import ast
 import importlib.metadata

@@ -26,7 +26,7 @@ LOCAL = {
     *("num_workers", "resume", "checkpoint_interval_seconds", "max_minutes", "hang_timeout_seconds", "profile_steps"),
     *("backend", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "displayable_configs"),
     *("amp", "channels_last", "cpu_kernels", "is_not_rank0", "trust_code", "ranks_per_patch", "score_seen"),
-    *("weights_channels", "weights_classes"),
+    *("weights_channels", "weights_classes", "minutes", "budget_file"),
     *("train", "validate", "options", "check_options", "initialize", "run", "finalize"),
 }
 # What inference must do as validation did.

@@ -1,4 +1,8 @@
-"""Cache keys: digests of files, of transforms with their arguments and code, and of the versions behind them."""
+"""Cache keys: digests of files, of transforms with their arguments and code, and of the versions behind them.
+
+Code counts as it is when the dataset is built. A transform whose state cannot be read, such as one with a lock, is
+cached for one run only, with a warning.
+"""
 
 import functools
 import hashlib

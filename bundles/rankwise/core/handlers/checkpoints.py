@@ -1,4 +1,8 @@
-"""The files in `checkpoints/`: whole or absent, and loadable with `weights_only=True`."""
+"""The files in `checkpoints/`: whole or absent, and loadable with `weights_only=True`.
+
+A damaged one is renamed to `.damaged`, and the one before it is used. They are known by their exact names, so one that
+a user has renamed is never deleted.
+"""
 
 import io
 import logging

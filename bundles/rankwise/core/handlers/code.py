@@ -1,4 +1,8 @@
-"""A user's own code, as digests that stay the same wherever it lies, and whichever Python and libraries run it."""
+"""A user's own code, as digests that stay the same wherever it lies, and whichever Python and libraries run it.
+
+Any statement of such a module counts, and so does a package that was installed with `pip install -e`. Python, rankwise
+and all that lies in `site-packages` do not.
+"""
 
 import ast
 import importlib.util

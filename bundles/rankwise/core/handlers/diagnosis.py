@@ -1,4 +1,10 @@
-"""Saying where the time goes."""
+"""Saying where the time goes.
+
+A rank's time in `diagnosis.json` is divided into `start_up` (imports, checking, planning and caching), `data` (waiting
+for the loader, and the rank's own transforms), `compute`, `communication` and `halo_exchange` (as far as computing does
+not hide them), `waiting` (for a slower rank), `validating`, `saving` and `other` (handlers). `steady_seconds` has the
+figures that the verdict rests on.
+"""
 
 import logging
 import os

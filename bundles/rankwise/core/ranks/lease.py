@@ -1,4 +1,9 @@
-"""One live job per output folder, on file systems with or without locks."""
+"""One live job per output folder, on file systems with or without locks.
+
+The holder touches the file every second, which needs no agreement between the nodes' clocks. A dead job's lease is
+taken over at once on the same machine, and otherwise after 20 seconds of silence. A job that was only suspended for
+that long, and finds its folder taken, exits.
+"""
 
 import os
 import time

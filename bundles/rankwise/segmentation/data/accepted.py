@@ -1,4 +1,8 @@
-"""The cases that `rankwise accept` has added to a dataset. They lie apart, in the same form beside any layout."""
+"""The cases that `rankwise accept` has added to a dataset. They lie apart, in the same form beside any layout.
+
+A corrected case is validated in one fold, which follows from its name. An uncorrected one stays a training case even if
+it is corrected later, and sits out the fold that validates its patient.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Partial labels: which classes were drawn in which case. One that was not is unknown there, and not absent."""
+"""Partial labels: which classes were drawn in which case. One that was not is unknown there, and not absent.
+
+A class that is listed but has no voxels is known to be absent. A region is drawn if it is named, or if all its parts
+are. An unknown case or class is an error, and so is a label file that holds a class which its list lacks. A class that
+no training case has drawn gets a warning.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence

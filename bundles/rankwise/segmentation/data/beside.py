@@ -1,4 +1,10 @@
-"""Following a split that lies beside the data. One that cannot be followed stops the run."""
+"""Following a split that lies beside the data. One that cannot be followed stops the run.
+
+It may be a list for each part or fold (`train.txt`, `splits/fold0/val.txt`), a table with a column such as `split`,
+`fold` or `is_test`, JSON or YAML, or case folders under `train/` and `test/`. It cannot be followed if it is
+unreadable, a pickle or a workbook, contradicts another, or has a name that is no case while some case goes unnamed.
+With the option `datalist` these files are not read, and with `split` only for their test cases.
+"""
 
 import os
 import re

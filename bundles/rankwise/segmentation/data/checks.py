@@ -1,4 +1,8 @@
-"""What can be wrong with a dataset as a whole, once each case has been read."""
+"""What can be wrong with a dataset as a whole, once each case has been read.
+
+Cases that merely stand out get a warning: a spacing over 3 times off the median, a blank channel, or, unless each case
+is normalised by itself, intensities over 20 times off the median, or for CT 500 HU.
+"""
 
 import logging
 import re

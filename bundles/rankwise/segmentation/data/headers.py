@@ -1,6 +1,10 @@
 """The fields of a NIfTI header that say where voxels lie.
 
 Programs choose differently among them, so only a mask that repeats them all lies on its image in every program.
+
+NIfTI's metres and microns, and NRRD's nm, um, cm and m, become millimetres; any other unit in a NRRD file is an error.
+A label with no unit may share its image's. There is a warning where sform and qform disagree by over half a voxel, or
+neither is set.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Keeping a dataset's test cases out of training, under whatever name or path they turn up there."""
+"""Keeping a dataset's test cases out of training, under whatever name or path they turn up there.
+
+Test images are read once for that, and a run stops if one cannot be. To pre-train on them on purpose, give their own
+folder as `dataset_dir`.
+"""
 
 import os
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,10 @@
-"""Reading a volume in any supported file form, and turning it to a chosen orientation and back."""
+"""Reading a volume in any supported file form, and turning it to a chosen orientation and back.
+
+Files are read with nibabel and SimpleITK, since MONAI's readers (1.6.2, with ITK 5.4) misplace voxels. `NrrdReader`
+mirrors a file in left-anterior-superior space, and `ITKReader` stretches a DICOM series over a missing slice and drops
+the shear of a tilted gantry. A file that holds less than its header claims is called truncated, before any memory is
+taken for it.
+"""
 
 import itertools
 import math

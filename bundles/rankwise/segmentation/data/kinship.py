@@ -1,4 +1,8 @@
-"""Which cases cannot test each other: the scans of one patient, and the copies of one image."""
+"""Which cases cannot test each other: the scans of one patient, and the copies of one image.
+
+Names plainly share a patient if they are BraTS 2023's, have a word such as `patient001_`, `sub-01_ses-`, `_frame` or
+`_visit`, or a date, or are many numbers that each go on in a few ways, as `17_ED` and `17_ES` do.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,10 @@
-"""Recognising how a dataset is laid out."""
+"""Recognising how a dataset is laid out.
+
+A file in the folder that looks like a list is read in place of the folders, and a fault in it stops the run. Only the
+option `datalist`, and a dataset.json that lists cases, come before it. A dataset.json beside a table or folders may
+still name the labels and channels. In folders, `img7` pairs with `label7` and `x_image` with `x_seg`. Two files for one
+case, such as `x.nii` and `x.nii.gz`, are an error.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Cases as a dataset lists them, before any image is opened."""
+"""Cases as a dataset lists them, before any image is opened.
+
+A listed path may have backslashes, and one from another computer is looked up by its tail under `dataset_dir`.
+"""
 
 import os
 import re

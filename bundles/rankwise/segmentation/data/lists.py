@@ -1,4 +1,8 @@
-"""Lists of cases: JSON as Decathlon, nnU-Net and MONAI write it, and tables as spreadsheets save them."""
+"""Lists of cases: JSON as Decathlon, nnU-Net and MONAI write it, and tables as spreadsheets save them.
+
+A table may be separated by commas, semicolons, tabs or bars, and have title rows and empty rows. Columns that mean
+nothing here are ignored. Image columns whose names match no channel take the remaining channels in order.
+"""
 
 import csv
 import io

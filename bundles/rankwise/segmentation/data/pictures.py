@@ -1,4 +1,8 @@
-"""nnU-Net's TIFF stacks and PNG pictures. They say nothing of the patient's sides, so their axes count as ITK's do."""
+"""nnU-Net's TIFF stacks and PNG pictures. They say nothing of the patient's sides, so their axes count as ITK's do.
+
+They count where dataset.json has that `file_ending`, or names end in `_0000`. A stack needs `<case>.json` with its
+`spacing`, slices first. A 2D picture is one slice of 1 x 1 x 999 mm, whose colours are channels.
+"""
 
 import re
 from pathlib import Path

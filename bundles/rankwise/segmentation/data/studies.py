@@ -1,4 +1,8 @@
-"""The cases to predict in folders of DICOM: one for each study, or for each of its phases."""
+"""The cases to predict in folders of DICOM: one for each study, or for each of its phases.
+
+A case is named after the folder that holds its study; where that is not enough, the patient's id, the date or the
+series is added. A study with none of the channels only gets a warning if another of its patient's is predicted.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Opening one DICOM file: whether it is one, whether it is whole, and its frames' attributes and pixels."""
+"""Opening one DICOM file: whether it is one, whether it is whole, and its frames' attributes and pixels.
+
+Values follow each slice's own rescale, the Modality LUT, or a parametric map's real-world values. `MONOCHROME1` is
+inverted, except in CT, PET and SPECT, whose values have a unit.
+"""
 
 import warnings
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""How slices are spaced: evenly up to rounding, unevenly on purpose, or with some of them lost."""
+"""How slices are spaced: evenly up to rounding, unevenly on purpose, or with some of them lost.
+
+Positions within a quarter of a slice of even ones count as even. Blocks of different spacing become a volume at the
+finest one. Masks in the DICOM formats lie on the original slices, and the others on that even grid.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""The volumes within one series: its planes, echoes, phases and time points."""
+"""The volumes within one series: its planes, echoes, phases and time points.
+
+Each is named as in `[echo 9]` or `[acquisition 2]`. In CT, `AcquisitionTime` or runs of `InstanceNumber` will do, and
+give `[sweep 2]`. Two slices at one position that nothing tells apart are an error.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""The DICOM images that a mask was predicted from, and what a new object takes over from them."""
+"""The DICOM images that a mask was predicted from, and what a new object takes over from them.
+
+It refers to the frame of reference and the slices of the channel that gives the grid, and a series that lacks those
+UIDs fails. Segments are marked `AUTOMATIC`, and the device serial number is a digest of the model and its options.
+"""
 
 import io
 import re

@@ -1,4 +1,8 @@
-"""Showing an imported model its new training data as it saw the old."""
+"""Showing an imported model its new training data as it saw the old.
+
+Spacing and patch are kept if the new data's spacing is within 2.5 times on each axis, and the normalisation if no
+channel and no class is new.
+"""
 
 import logging
 from collections.abc import Sequence

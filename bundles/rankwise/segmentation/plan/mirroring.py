@@ -1,4 +1,8 @@
-"""The axes along which mirroring would turn one class into another."""
+"""The axes along which mirroring would turn one class into another.
+
+Two classes are mirror images if they are of like size, level with each other, and the same way round in four cases of
+five.
+"""
 
 import itertools
 import re

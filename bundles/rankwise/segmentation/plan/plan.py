@@ -173,9 +173,9 @@ class Plan:
         return plan
 
     @classmethod
-    def load(cls, path: Path, trust_code: bool = False) -> "Plan":
+    def load(cls, path: str | Path, trust_code: bool = False) -> "Plan":
         """With `trust_code`, the modules that it names are imported, even from its run's folder."""
-        plan = cls.from_json(read_json(path), path)
+        plan = cls.from_json(read_json(Path(path)), Path(path))
         if trust_code or any(Path(path).parent.glob("*.pt*")):  # else it is a plan on its own, and no run's
             trust.admit(Path(path), [plan.network, plan.chain], trust_code)
         return plan

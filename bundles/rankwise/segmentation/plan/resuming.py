@@ -1,4 +1,9 @@
-"""Going on with a run's saved plan. Its `data.planning` has what it was made from, so that no edit goes unnoticed."""
+"""Going on with a run's saved plan. Its `data.planning` has what it was made from, so that no edit goes unnoticed.
+
+So another version of the planner does not change a run. The config builds the network and the preprocessing again, and
+a file given as `plan` is read again. Without the saved plan the data is planned again, and the checkpoint refuses
+another plan than its own.
+"""
 
 import json
 from dataclasses import asdict

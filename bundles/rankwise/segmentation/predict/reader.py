@@ -1,4 +1,8 @@
-"""A chain that begins as the model zoo's do, with `LoadImaged`, read by the one reader of each format."""
+"""A chain that begins as the model zoo's do, with `LoadImaged`, read by the one reader of each format.
+
+The plan's `spacing` and `normalization` apply only through `Resampled` and `Normalized`, so `patch_size` must suit the
+chain's own `Spacingd`. Where numbering the labels from 0 changes their values, a step that maps labels is refused.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

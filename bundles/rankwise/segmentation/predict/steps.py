@@ -1,4 +1,9 @@
-"""Other people's transforms in a chain whose own steps work on NumPy arrays and record the way back."""
+"""Other people's transforms in a chain whose own steps work on NumPy arrays and record the way back.
+
+MONAI's spatial steps see the case's affine, less any shear. The way back follows the affine that they report, which for
+`Resized` with `nearest` or `align_corners` is off by up to half a voxel, and what was cropped away is background. After
+a swap of axes, `patch_size`, `mirror_axes` and `thick_axis` count in the new order, and `spacing` does not.
+"""
 
 import copy
 import warnings

@@ -1,4 +1,8 @@
-"""The parts of a report that say how well predictions agree with their labels: intervals, and volumes."""
+"""The parts of a report that say how well predictions agree with their labels: intervals, and volumes.
+
+Volumes are drawn as Bland and Altman do: the bias is the mean difference, and the limits of agreement lie 1.96 standard
+deviations to either side.
+"""
 
 from collections.abc import Sequence
 

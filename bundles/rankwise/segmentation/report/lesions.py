@@ -1,4 +1,12 @@
-"""Scores that count each lesion once, whatever its size: those of ISLES 2022 and of BraTS 2023."""
+"""Scores that count each lesion once, whatever its size: those of ISLES 2022 and of BraTS 2023.
+
+By ISLES, a component of the label is found if it has a predicted voxel, and a predicted one is false if it has no
+labelled voxel. F1 is found / (found + missed / 2 + false / 2), and 1 if both masks are empty.
+
+By BraTS, parts of the label that touch once dilated are one lesion, whose prediction is every component that meets the
+dilation. A missed lesion or a false component counts as Dice 0 and 374 mm, or the image's diagonal if that is longer.
+Its HD95 weights the surface by area, so for a single lesion it can differ from the column `hd95`.
+"""
 
 import statistics
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 Records go in batches, between steps. MLflow's asynchronous queue would drop what fails, print an error for each batch,
 and keep the process from ending while a server hangs.
+
+A stopped run shows as `KILLED` until a resume continues it. A server gets 10 seconds to answer, or
+`MLFLOW_HTTP_REQUEST_TIMEOUT`; a database that is named directly has only its driver's limits.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""Which scored cases are of one patient. A patient is a list of case names, so no patient's id is written anywhere."""
+"""Which scored cases are of one patient. A patient is a list of case names, so no patient's id is written anywhere.
+
+The first of these is used: `group_pattern`, the dataset, a table's `patient` column or what a run knew of its data, and
+names that plainly show a patient. Otherwise each case counts as one.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path

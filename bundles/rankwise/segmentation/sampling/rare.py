@@ -1,4 +1,8 @@
-"""Drawing more patches of the classes that few cases have."""
+"""Drawing more patches of the classes that few cases have.
+
+Patches that are set aside for it come from the cases that have it. Its share is that of the foreground patches, divided
+by the number of classes.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,9 @@
-"""Running the two random stages of transforms, as a pure function of a seed."""
+"""Running the two random stages of transforms, as a pure function of a seed.
+
+An array that a transform adds, such as a weight map, stays in the sample. If it has the image's shape, our transforms
+crop, mirror and turn it with the image, and warp it as they do the label. A label that a transform makes soft stays a
+float.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""`batch_scale`: what an optimiser must change when one step stands for several. docs/scaling.md has the evidence."""
+"""`batch_scale`: what an optimiser must change when one step stands for several. docs/performance.md has the gains."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,10 @@
-"""Carrying pretrained weights over to other data: each channel gets its own filters, and each class its own head."""
+"""Carrying pretrained weights over to other data: each channel gets its own filters, and each class its own head.
+
+A channel with no match gets an even share of the filters that are left over, or zeros. Classes with no names, such as
+`label_1` and `label_2`, match nothing, and the background starts afresh if no class is shared. In a user's network, the
+tensors to move are those that follow an argument such as `in_channels` or `num_classes`, or else the convolutions of
+that width.
+"""
 
 import logging
 import re
