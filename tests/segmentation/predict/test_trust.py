@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.inferers import SliceInferer
 
 import forms
 import harness
@@ -55,7 +56,7 @@ def scene():
 
 def record_of(**changes):
     usual = {"usual_dice": 0.9, "dice_deviation": 0.01, "rightly_empty": 0, "patch_size": [8, 8, 8]}
-    return usual | {"overconfidence": {"organ": 1}} | changes
+    return usual | {"cases": 4, "overconfidence": {"organ": 1}} | changes
 
 
 @pytest.mark.parametrize("regions", [False, True])
@@ -92,6 +93,37 @@ def test_an_empty_mask_is_doubted_unless_validation_saw_those_to_be_right(plan):
         assert echo(plan).review(np.zeros(SHAPE) - 5, np.eye(4)).flags[0] == "the scan is blank"
 
 
+def test_absent_regions_score_only_beside_something_that_was_found(plan):
+    plan = replace(plan, labels=replace(Labels.of_brats("brats2023"), coding=None))
+    nothing = np.minimum(scene(), -10)
+    network = torch.nn.Sequential(Echo(), torch.nn.Threshold(0, -20))
+    empty, found = (echo(plan, network, record=[record_of()]).review(one, np.eye(4)) for one in (nothing, scene()))
+    assert (empty.estimated_dice, empty.flags) == (0, ["nothing was found"])
+    assert found.by_class["ET"] == 1
+
+
+def test_an_ensemble_of_2d_networks_under_monais_inferer(plan):
+    network = torch.nn.Conv2d(1, 3, 3, padding=1)
+    predictor = echo(plan, network, network)
+    predictor.inferer = SliceInferer(roi_size=SHAPE[:2], spatial_dim=2)
+    with torch.no_grad():
+        evidence = predictor.segment(predictor._preprocess(nib.Nifti1Image(scene(), np.eye(4))))["evidence"]
+    assert {*evidence.agreement.values()} <= {1} and len(evidence.appearance[1][""]) == 3
+
+
+def test_a_record_of_few_cases_gives_way_unless_the_plan_is_read_only(plan, tmp_path, monkeypatch, caplog):
+    with pytest.warns(UserWarning, match="uncalibrated"):
+        assert not echo(plan, record=[record_of(cases=3)]).review(scene(), np.eye(4)).calibrated
+    network, files = torch.nn.Linear(1, 1), [tmp_path / "model.pt", tmp_path / "model_final.pt"]
+    plan.save(tmp_path / "plan.json")
+    assert calibration.keep(files, network.state_dict(), record_of(cases=3))
+    assert calibration.keep(files[:1], network.state_dict(), record_of(cases=5))
+    monkeypatch.setattr("os.access", lambda *_: False)
+    assert not calibration.keep(files, network.state_dict(), record_of()) and "read-only" in caplog.text
+    monkeypatch.undo()
+    assert calibration.beside(files[:1], [network])[0]["cases"] == 5
+
+
 def test_a_fitted_record_corrects_the_estimate_and_knows_what_is_usual(plan):
     random = np.random.default_rng(0)
 
@@ -118,12 +150,15 @@ def test_a_fitted_record_corrects_the_estimate_and_knows_what_is_usual(plan):
     assert not {"appearance", "layout"} & {*calibration.fit(cases[:3], plan.patch_size)}
 
 
-def test_a_record_serves_only_its_weights_and_evaluating_supplies_one(reference_run, tmp_path):
+def test_a_record_serves_only_its_weights_and_evaluating_supplies_one(dataset, reference_run, tmp_path):
     for name in ("model.pt", "model_final.pt"):
         assert Predictor.load(reference_run / "models" / name).records[0]["cases"] == 2
     model = shutil.copytree(reference_run / "models", tmp_path / "models") / "model.pt"
     torch.save({name: 1.01 * value for name, value in torch.load(model, weights_only=True).items()}, model)
+    shutil.copy(reference_run / "split.json", tmp_path)
+    harness.start("evaluate", dataset, tmp_path / "trained_on", checkpoint=model, fold="all").succeed()
     assert Predictor.load(model).records == [None]
+    calibration.keep([model], torch.load(model, weights_only=True), record_of(cases=3))
 
     data, images = tmp_path / "data", tmp_path / "data/images"
     for seed in range(100, 106):

@@ -28,7 +28,7 @@ const get = id => document.getElementById(id), cases = [...get('cases').children
 const name = one => one.dataset.name, dice = one => Number(one.dataset.dice);
 const words = new Map(cases.map(one => [one, one.querySelector('.reasons').textContent.toLowerCase()]));
 const alphabet = new Intl.Collator(undefined, {numeric: true});
-const orders = {worst: () => 0, low: (a, b) => dice(a) - dice(b), high: (a, b) => dice(b) - dice(a),
+const orders = {worst: () => 0, high: (a, b) => dice(b) - dice(a),
                 name: (a, b) => alphabet.compare(name(a), name(b))};
 const kinds = {all: () => true, flagged: d => 'flagged' in d, unflagged: d => !('flagged' in d),
                corrected: d => 'corrected' in d, uncorrected: d => !('corrected' in d)};
@@ -49,7 +49,7 @@ get('cases').onchange = tick;
 onpageshow = () => { filter(); tick(); if (get('order').value != 'worst') sort(); };
 """
 SHOWN = {"all": "all cases", **{kind: kind for kind in ("flagged", "unflagged", "corrected", "uncorrected")}}
-ORDERS = {"worst": "worst first", "low": "lowest Dice first", "high": "highest Dice first", "name": "by name"}
+ORDERS = {"worst": "worst first", "high": "highest Dice first", "name": "by name"}
 Record = Mapping[str, Any]
 
 

@@ -466,6 +466,11 @@ class Data:
     def _cases_to_validate(self) -> list[Case]:
         return self._only_unseen(self.part("val"), self.part("train"), may_be_none=bool(self._begun_with))
 
+    @property
+    def scores_seen(self) -> bool:
+        """Whether the options ask to score cases that the weights were trained on."""
+        return self.options.score_seen or (self.options.fold == "all" and self._is_own(self.checked))
+
     def _cases_to_score(self) -> list[Case]:
         if not (everything := [case for case in self.listing.cases if case.name not in self._uncorrected]):
             raise UserError(

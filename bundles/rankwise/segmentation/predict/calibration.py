@@ -1,6 +1,7 @@
 """A record of how some weights did on cases that they had not seen. It is all aggregates, and lies in their plan."""
 
 import hashlib
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from rankwise.reading import read_json
 from rankwise.segmentation.plan.naming import plan_of
 from rankwise.segmentation.plan.plan import plan_text
 from rankwise.segmentation.predict.evidence import Evidence, Traits
+
+logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 Scored = tuple[Evidence, Mapping[str, float | None]]  # a case, and its Dice by class
@@ -34,6 +37,11 @@ def digest(weights: Mapping[str, Any]) -> str:
     for name in sorted(name for name, value in weights.items() if isinstance(value, torch.Tensor)):
         content.update(weights[name].detach().flatten().contiguous().view(torch.uint8).numpy(force=True))
     return content.hexdigest()[:32]
+
+
+def is_enough(record: Record | None) -> bool:
+    """One of fewer cases still corrects the estimate, but does not count as a calibration."""
+    return record is not None and record["cases"] >= FEWEST_CASES
 
 
 def traits_of(evidence: Evidence, member: int, classes: Sequence[str]) -> dict[str, Traits]:
@@ -107,20 +115,29 @@ def beside(paths: Sequence[str | Path], networks: Sequence[torch.nn.Module]) -> 
     return [records.get(digest(network.state_dict())) if records else None for network in networks]
 
 
-def keep(files: Sequence[Path], weights: Mapping[str, Any], record: Record | None) -> None:
-    """Note in their plan that `files` hold `weights`. Without a `record`, they get the one that those have already."""
+def keep(files: Sequence[Path], weights: Mapping[str, Any], record: Record | None) -> bool:
+    """Note in their plan that `files` hold `weights`. Without a `record`, they get the one that those have already.
+
+    Return whether the plan has changed. One that cannot be written costs no run its result.
+    """
     if not (path := files[0].with_name("plan.json")).is_file():
-        return
+        return False
     content, own = read_json(path), digest(weights)
     before = content["data"].pop(KEY, {})
-    record = record or next((one for one in before.values() if one["weights"] == own), None)
-    records = before | {file.name: record and {"weights": own, **record} for file in files}
+    same = {name: one for name, one in before.items() if one["weights"] == own}
+    record = record or next(iter(same.values()), None)
+    records = before | dict.fromkeys([*same, *(file.name for file in files)], record and {"weights": own, **record})
     if (records := {name: records[name] for name in sorted(records) if records[name]}) == before:
-        return
+        return False
     text = plan_text(content | {"data": content["data"] | ({KEY: records} if records else {})})
-    if not os.access(path, os.W_OK):
-        raise PermissionError(f"{path} is read-only")
-    if owned.is_ours(path):
-        owned.write(path, text.encode(errors="surrogateescape"))
-    else:  # all of the user's edits stay, and a receipt would let a later run replace them unsaid
-        write_text(path.resolve(), text)
+    try:
+        if not os.access(path, os.W_OK):
+            raise PermissionError(f"{path} is read-only")
+        if owned.is_ours(path):
+            owned.write(path, text.encode(errors="surrogateescape"))
+        else:  # all of the user's edits stay, and a receipt would let a later run replace them unsaid
+            write_text(path.resolve(), text)
+    except OSError as error:
+        logger.warning("The model stays uncalibrated (%s). Evaluate a copy that you may write to.", error)
+        return False
+    return True

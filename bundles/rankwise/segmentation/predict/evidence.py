@@ -55,7 +55,7 @@ class Witness:
             if thread == threading.get_ident():  # another thread may be predicting another case
                 steps = (slice(None, None, -(-side // MOST_SAMPLES)) for side in output.shape[2:])
                 part = output.detach().as_subclass(Tensor)[(slice(None), slice(CHANNELS), *steps)].float().contiguous()
-                means = [power.mean((2, 3, 4)) for power in (part, part.square())]
+                means = [power.flatten(2).mean(2) for power in (part, part.square())]
                 self._add((member, name), torch.stack([torch.ones_like(means[0]), *means]).sum(1))
 
         with ExitStack() as hooks:
@@ -68,8 +68,8 @@ class Witness:
 
     def vote(self, windows: Tensor) -> Tensor:
         """One member's masks, without the windows' rims, which count for next to nothing in the result."""
-        x, y, z = (slice(side // 8, side - side // 8) for side in windows.shape[2:])
-        return self._masks(windows.detach().as_subclass(Tensor)[..., x, y, z].movedim(1, 0))
+        inner: Any = (slice(side // 8, side - side // 8) for side in windows.shape[2:])
+        return self._masks(windows.detach().as_subclass(Tensor)[(..., *inner)].movedim(1, 0))
 
     def count(self, votes: Tensor) -> None:
         """From the sum of all members' `vote`: how often two agree on a voxel, and how often they could."""
@@ -155,9 +155,8 @@ def _on_host(sums: dict[Any, Tensor]) -> dict[Any, np.ndarray]:
 
 def _layers(network: nn.Module) -> dict[str, nn.Module]:
     """Evenly spread from the input to the output. Heads and shortcuts have kernels of one voxel."""
-    every = [
-        pair for pair in network.named_modules() if isinstance(pair[1], nn.Conv3d) and max(pair[1].kernel_size) > 1
-    ]
+    kinds = nn.Conv2d, nn.Conv3d
+    every = [pair for pair in network.named_modules() if isinstance(pair[1], kinds) and max(pair[1].kernel_size) > 1]
     return dict(every[round(place)] for place in np.linspace(0, len(every) - 1, min(LAYERS, len(every))))
 
 

@@ -21,7 +21,7 @@ LOW_DICE, FAR_UNDER = 0.6, 0.12
 FAMILIAR = 0.7
 UNCALIBRATED = (
     "The estimated Dice is uncalibrated, and scans are not compared with the training data's, since the plan has no "
-    f"record of these weights on unseen cases. Evaluating them on {calibration.FEWEST_CASES} or more adds one."
+    f"record of these weights on {calibration.FEWEST_CASES} or more unseen cases. Evaluating them on as many adds one."
 )
 UNLIKE = {
     "appearance": "the scan looks unlike the training data, in its anatomy, contrast, channels or field of view",
@@ -110,7 +110,7 @@ def _review(case: Mapping[str, Any], plan: Plan, records: Sequence[Record | None
     if estimate < max(LOW_DICE, fmean(usual or [0])):
         flags.append("the estimated Dice is low" if any(row["voxels"] for row in rows) else "nothing was found")
     flags += [f"{row['class']} {row['warning']}" for row in rows if row["warning"]]
-    return Review(estimate, flags, bool(known), rows, evidence.doubtful_voxel)
+    return Review(estimate, flags, any(map(calibration.is_enough, known)), rows, evidence.doubtful_voxel)
 
 
 def _distances(evidence: Evidence, plan: Plan, records: Sequence[Record | None], kind: str) -> Iterator[float]:
@@ -127,8 +127,8 @@ def _estimate(row: Row, evidence: Evidence, plan: Plan, records: Sequence[Record
     name, size_ml = row["class"], row["volume_ml"]
     usual = plan.data.get("volumes_ml", {}).get(name, {})
     least_ml = usual["smallest"] if usual.get("in_every_case") else 0
-    if not size_ml:
-        return 0.0 if least_ml else plan.labels.empty_score
+    if not size_ml:  # a mask with nothing in it gets no credit for its absent classes
+        return 0.0 if least_ml else plan.labels.empty_score if evidence.expected_dice else None
     if name not in evidence.expected_dice:  # post-processing has made it
         return None
     factors = [record["overconfidence"][name] for record in records if name in record["overconfidence"]]

@@ -108,7 +108,7 @@ class Scorer:
         evidence = {name: Evidence(**one) for part in world.gather(self.evidence) for name, one in part.items()}
         scored = scores.by_case(state.rows)
         cases = [(evidence[name], scored[name]["dice"]) for name in sorted(evidence)]
-        is_fair = cases and not (evaluator.job.options.score_seen or evaluator.other_networks)
+        is_fair = cases and not (evaluator.planner.data.scores_seen or evaluator.other_networks)
         state.calibration = calibration.fit(cases, evaluator.plan.patch_size) if is_fair else None
 
     def _write(self, evaluator: MaskEvaluator) -> None:
@@ -125,14 +125,8 @@ class Scorer:
 
     def _supply_record(self, evaluator: MaskEvaluator) -> None:
         record, path = evaluator.state.calibration, Path(checkpoints(evaluator.job.options)[0])
-        is_wanted = not any(evaluator.predictor.records) and path.with_name("plan.json").is_file()
-        if not (is_wanted and record and record["cases"] >= calibration.FEWEST_CASES):
-            return
-        try:
-            calibration.keep([path], evaluator.network.state_dict(), record)
-        except OSError as error:
-            logger.warning("The model stays uncalibrated (%s). Evaluate a copy that you may write to.", error)
-        else:
+        is_wanted = calibration.is_enough(record) and not calibration.is_enough(evaluator.predictor.records[0])
+        if is_wanted and calibration.keep([path], evaluator.network.state_dict(), record):
             logger.info("These cases now calibrate the estimated Dice of %s, in the plan beside it.", path)
 
 
