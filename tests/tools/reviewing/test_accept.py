@@ -340,3 +340,14 @@ def test_one_round(dataset, reference_run, tmp_path):
     assert "\nnorth," in (folder / "volumes.csv").read_text()
     assert saved == {name: (folder / f"{name}.nii.gz").read_bytes() for name in saved}
     assert accept(folder, root).already_there == ["north", "south"]
+
+
+def test_a_correction_that_was_replaced_is_not_taken_for_the_present_one(root, tmp_path):
+    one_round(tmp_path, ["north"], [])
+    path = tmp_path / "pred100/north.nii.gz"
+    first, second = path.read_bytes(), np.roll(case_of(root, "north")[1], 1, axis=0)
+    save(path, second, AFFINE)
+    assert accept(path.parent, root).corrected == ["north"]
+    path.write_bytes(first)
+    with pytest.raises(UserError, match="has replaced it"):
+        accept(path.parent, root)

@@ -237,7 +237,8 @@ def test_a_cross_validation_predicts_with_all_folds(dataset, reference_run, tmp_
 
 
 def test_a_packed_bundle_scores_every_case_of_new_data(packed, dataset, tmp_path):
-    harness.start("evaluate", dataset, tmp_path, bundle=packed).succeed()
+    copy = shutil.copytree(packed, tmp_path / "copy" / packed.name)  # evaluation may calibrate it
+    harness.start("evaluate", dataset, tmp_path, bundle=copy).succeed()
     assert len({row["case"] for row in read_table(tmp_path / "cases.csv")}) == 10
 
 

@@ -97,6 +97,11 @@ class Intake:
         record = measure(Case(draft.case, predicted.sources, channels=draft.order))
         if twin := self._twin(record, draft.case):
             if any(earlier.digest == digest for earlier in twin.entries):
+                if mask.is_corrected and twin.entries[-1].digest != digest:
+                    raise UserError(
+                        f"this correction was accepted once, and {twin.label} has replaced it. To go back to it, "
+                        "put it in that file's place yourself."
+                    )
                 self.already_there.append(twin.name)
                 return
             if twin.is_corrected and not mask.is_corrected:
