@@ -11,6 +11,8 @@ import harness
 from harness import losses
 from rankwise.segmentation.plan.budget import Cost, schedule
 from rankwise_tools.arguments import as_flags
+from rankwise_tools.sharing.recipe import caution
+from rankwise_tools.sharing.trained import find_models
 
 
 def test_a_schedule_fills_its_time_and_keeps_what_is_given():
@@ -102,6 +104,18 @@ def test_more_time_buys_a_costlier_recipe(dataset, tmp_path, minutes, recipe):
 def test_too_little_time_is_refused_with_enough(dataset, tmp_path):
     job = fitted(dataset, tmp_path / "run", 6, minutes=2, overlay=NARROW)
     assert "100 steps 600 s" in job.error and "--minutes 12.8 or more" in job.error and not losses(job.folder)
+
+
+def test_doubts_about_the_data_are_told_and_a_given_plan_wins(dataset, reference_run, tmp_path):
+    split, plan = tmp_path / "split.json", tmp_path / "plan.json"
+    split.write_text(json.dumps([{"train": ["case_000", "case_001", "case_002"], "val": ["case_003"]}]))
+    own = {"global_batch_size": 3, "mirror_axes": [1]}
+    plan.write_text(json.dumps(plan_of(reference_run) | own))
+    flags = {"plan": plan, "epochs": 1, "steps_per_epoch": 1, "overlay": harness.TINY_NETWORK}
+    run = fitted(dataset, tmp_path / "run", 20, minutes=1, split=split, **flags).succeed()
+    assert run.output.count("6 cases are in no fold") == 1
+    assert plan_of(run.folder)["budget"]["recipe"] == "tiny" and plan_of(run.folder).items() >= own.items()
+    assert "fitted to --minutes 1" in caution(find_models(str(run.folder), False)[0])
 
 
 @pytest.mark.slow

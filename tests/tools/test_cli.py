@@ -61,6 +61,7 @@ def test_the_stub_names_the_functions():
         ("train DATA --batch_size 3", r"Did you mean --global_batch_size\?"),
         ("train DATA --task pretrain", "chooses --task itself"),
         ("predict RUN IMAGES --out masks", r"Did you mean --output_dir\?"),
+        ("check DATA --minutes 5", "check does not take --minutes"),
         ("predict RUN a.nii b.nii", "does not take b.nii"),
         ("predict RUN IMAGES --checkpoint model.pt", "RUN stands for --checkpoint"),
         ("convert SOURCE --clases Cord", r"Did you mean --classes\?"),

@@ -17,7 +17,7 @@ from rankwise.core.ranks.heartbeat import EXIT_STOPPED
 from rankwise.errors import UserError, user_error_in
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import as_flags, count
-from rankwise_tools.commands import Command, function_of, read
+from rankwise_tools.commands import UNFITTED, Command, function_of, read
 from rankwise_tools.outcomes import Stopped
 from rankwise_tools.running.launch import run_job
 
@@ -48,6 +48,8 @@ def _check(command: Command, words: Sequence[Any], flags: Mapping[str, Any]) -> 
     placed = dict(zip(command.by_position, words, strict=False))
     if twice := sorted(placed.keys() & flags.keys()):
         raise UserError(f"{command.name} got both {placed[twice[0]]} and --{twice[0]}. Give one. {more}")
+    if "minutes" in flags and command.name in UNFITTED:
+        raise UserError(f"{command.name} does not take --minutes: only training fits a recipe to them. Leave it out.")
     known = [*command.flags, *([*schema.load("options")["properties"], *MONAIS] if command.takes_options else ())]
     for flag in (flag for flag in flags if flag not in known):
         nearest = _nearest(flag, known, 0.75 if command.takes_options else 0.5)

@@ -96,7 +96,7 @@ def list_bundles() -> dict[str, Path]:
     return shipped()
 
 
-def copy(bundle: str, dir: str) -> Path:
+def copy(bundle: Any, dir: Any) -> Path:
     """Copy a bundle, to edit it.
 
     Args:

@@ -37,6 +37,9 @@ COMMANDS = {
     "export": ("sharing.export.export", "runs/first --format torchscript"),
 }
 
+# They show or time the recipe as it is, and fit nothing to `minutes`.
+UNFITTED = ("check", "preview", "cache", "scale")
+
 
 def function_of(name: str) -> Callable[..., Any]:
     module, _, function = COMMANDS[name][0].rpartition(".")

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping
 
 from rankwise import schema
-from rankwise_tools.commands import COMMANDS, Command, read
+from rankwise_tools.commands import COMMANDS, UNFITTED, Command, read
 
 FIRST_STEPS = """\
   rankwise fetch Task04_Hippocampus
@@ -45,6 +45,7 @@ def _options(command: Command) -> dict[str, str]:
     for name, spec in schema.load("options")["properties"].items():
         tasks = spec.get("tasks", [task])
         is_unread = task == "evaluate" and "train" in tasks and name not in SCORING
+        is_unread |= command.name in UNFITTED and name in ("minutes", "budget_file")
         if task in (*tasks, None) and not is_unread and name not in (*command.flags, *TAKEN.get(command.name, ())):
             options[f"--{name}"] = f"{spec['description']} Takes {spec['expects']}."
     return options

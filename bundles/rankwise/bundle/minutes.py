@@ -39,6 +39,8 @@ class Fitting:
         self.job, self.config, self.recipes = job, config, Recipes(config, job.options)
         self.planner = config.get_parsed_content("planner")
         self.given = {name: getattr(job.options, name) for name in SCHEDULE if name in self.recipes.users}
+        self.start_up = self._passed()
+        len(self.planner.data.validation)  # doubts about the data are told only once, so not in a quiet trial
 
     def use(self, budget: Budget) -> None:
         self.recipes.use(budget["recipe"], {name: budget[name] for name in SCHEDULE})
@@ -63,7 +65,7 @@ class Fitting:
 
     def fit(self, scoring_follows: bool) -> Budget:
         """The costliest recipe that gets its least steps, for as many steps as there is time."""
-        minutes, start_up = self.job.options.minutes, self._passed()
+        minutes = self.job.options.minutes
         self.recipes.use(full := list(self.recipes.all)[-1], {})
         self.planner.prepare()
         self.recipes.rebuild()
@@ -75,7 +77,7 @@ class Fitting:
         most = own_steps if is_fixed or not (self.recipes.is_quick or self.given.keys() & {*LENGTH}) else 10**9
 
         def left(cost: Cost) -> float:
-            ending = ENDING_SECONDS + (start_up + cost.validation if scoring_follows else 0)
+            ending = ENDING_SECONDS + (self.start_up + cost.validation if scoring_follows else 0)
             return USED * 60 * minutes - self._passed() - ending
 
         chosen: tuple[str, Cost] | None = None

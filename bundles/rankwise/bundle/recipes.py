@@ -13,6 +13,7 @@ from rankwise.bundle.options import read_options
 from rankwise.errors import UserError
 from rankwise.reading import read_json
 from rankwise.segmentation.options import Options
+from rankwise.segmentation.plan.plan import WINNING_OPTIONS
 
 Config = dict[str, Any]
 
@@ -69,7 +70,8 @@ class Recipes:
         tree.update(_copy(self.tree))
         for key, value in (*quick.items(), *recipe.get("overrides", {}).items(), *overrides.items()):
             if not any(f"{_id(key)}::".startswith(f"{id}::") for id in self.users):
-                opening.put(config, _id(key), _copy(value))
+                is_planned = self.options.plan and key in WINNING_OPTIONS  # the user's plan says it
+                opening.put(config, _id(key), "auto" if is_planned else _copy(value))
         for id in self.users:  # it may lie inside a part that the recipe has replaced
             try:
                 opening.put(config, id, _copy(users[id]))

@@ -21,7 +21,7 @@ from rankwise.reading import read_json
 from rankwise.segmentation.report.table import COLUMNS, read_table, write_table
 from rankwise_tools.arguments import as_flags
 from rankwise_tools.data import phantoms
-from rankwise_tools.running import collect, jobs
+from rankwise_tools.running import collect, jobs, studies
 from rankwise_tools.sharing import model_card
 from rankwise_tools.sharing.trained import find_models
 
@@ -292,9 +292,12 @@ def test_scale_measures_ranks_and_concurrent_jobs(recipe, tmp_path):
 
 def test_minutes_are_shared_among_the_jobs_and_fitted_once(recipe, tmp_path):
     flags = recipe | {"epochs": 1, "steps_per_epoch": 1, "global_batch_size": 2, "patch_size": 16, "quick": True}
-    folds(slots=1, folds="0,1", minutes=60, output_dir=tmp_path, **flags).succeed()
+    timed = {"overlay": harness.configs(overlay=harness.TINY_NETWORK | {"minutes": 60})[-1]}
+    folds(slots=1, folds="0,1", output_dir=tmp_path, **flags | timed).succeed()
+    assert "quick.json" not in str(studies.load(tmp_path)[0].configs("evaluate"))
     budget = read_json(tmp_path / "budget.json")
     assert (budget["minutes"], budget["epochs"]) == (30, 1)
     assert all(read_json(tmp_path / f"fold_{fold}/models/plan.json")["budget"] == budget for fold in (0, 1))
     again = folds("--dry_run", slots=2, folds="0,1", minutes=60, output_dir=tmp_path, **flags).succeed()
     assert again.output.count("--minutes=30") + again.output.count("--minutes 30") == 2
+    assert "budget.json" not in folds("--dry_run", minutes="null", **flags | timed).succeed().output

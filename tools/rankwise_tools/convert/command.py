@@ -27,7 +27,7 @@ def _names(name: str, value: Any) -> list[str]:
 
 
 def convert(
-    source: str,
+    source: Any,
     output_dir: Any = None,
     series: Any = None,
     classes: Any = None,

@@ -128,7 +128,7 @@ def cache(
     cases: Any = False,
     older_than_days: Any = None,
     max_gb: Any = None,
-    bundle: str | None = None,
+    bundle: Any = None,
     quick: Any = False,
     overlay: Any = None,
     **overrides: Any,

@@ -126,7 +126,7 @@ def _rehearse_start(config: ConfigParser, problems: list[Problem], sections: dic
 
 
 def check(
-    data: str, bundle: str | None = None, quick: Any = False, overlay: Any = None, output: Any = None, **overrides: Any
+    data: Any, bundle: Any = None, quick: Any = False, overlay: Any = None, output: Any = None, **overrides: Any
 ) -> dict[str, Any]:
     """List a dataset's problems, and show its plan. It is read as training would read it.
 

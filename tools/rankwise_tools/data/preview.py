@@ -29,7 +29,7 @@ HOW_TO_READ = (
 
 
 def preview(
-    bundle: str,
+    bundle: Any,
     dataset_dir: Any = None,
     quick: Any = False,
     overlay: Any = None,

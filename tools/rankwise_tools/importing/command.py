@@ -37,7 +37,7 @@ Files = dict[str, bytes | memoryview]
 
 
 def import_model(
-    model: str,
+    model: Any,
     output_dir: Any = None,
     configuration: Any = None,
     folds: Any = None,

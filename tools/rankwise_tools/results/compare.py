@@ -16,7 +16,7 @@ PLOTS = ("pdf", "png")
 
 
 def compare(
-    *runs: str,
+    *runs: Any,
     scores: Any = "dice",
     names: Any = None,
     group_pattern: Any = None,

@@ -13,7 +13,7 @@ from rankwise_tools.results.manifest import MANIFEST
 from rankwise_tools.terminal import as_text
 
 
-def report(*runs: str, output: Any = None) -> Path:
+def report(*runs: Any, output: Any = None) -> Path:
     """Write a run's report as a web page. Given several runs, or the output_dir of `rankwise folds`, compare them.
 
     Args:

@@ -34,8 +34,8 @@ from rankwise_tools.terminal import as_text, typed
 
 
 def score(
-    predictions: str,
-    labels: str,
+    predictions: Any,
+    labels: Any,
     *,
     output: Any = None,
     cases: Any = None,

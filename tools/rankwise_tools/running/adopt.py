@@ -189,7 +189,7 @@ class Overlay:
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def adopt(bundle: str) -> Path:
+def adopt(bundle: Any) -> Path:
     """Let a bundle of your own train alike on any number of ranks, and resume. It writes configs/rankwise.json.
 
     Args:

@@ -12,7 +12,7 @@ from rankwise_tools.terminal import close, typed
 RANKS = 2
 
 
-def demo(output_dir: str | None = None) -> Path:
+def demo(output_dir: Any = None) -> Path:
     """Train, evaluate and predict on generated phantoms, with two ranks.
 
     Args:

@@ -28,7 +28,7 @@ Work = dict[str, tuple[Study, int]]  # each job's name, study and fold
 
 
 def folds(
-    bundle: str,
+    bundle: Any,
     *,
     output_dir: Any = None,
     slots: Any = None,

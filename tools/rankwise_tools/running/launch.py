@@ -171,7 +171,7 @@ def _cause(folder: Path, rank: int, code: int) -> str:
 
 
 def launch(
-    bundle: str, nproc: Any = None, task: str = "train", quick: Any = False, overlay: Any = None, **overrides: Any
+    bundle: Any, nproc: Any = None, task: str = "train", quick: Any = False, overlay: Any = None, **overrides: Any
 ) -> Path | None:
     """Run any task of any bundle on several ranks of this machine. It exits with 75 if it was stopped.
 

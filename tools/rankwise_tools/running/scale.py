@@ -143,7 +143,7 @@ def advice(results: Sequence[Result], runs: int, tried: Sequence[Result] = ()) -
 
 
 def scale(
-    bundle: str,
+    bundle: Any,
     *,
     nproc: Any = None,
     steps: Any = 20,

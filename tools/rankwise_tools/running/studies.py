@@ -14,7 +14,6 @@ from rankwise.files import sha256
 from rankwise.reading import read_json
 from rankwise.text import as_list, quoted
 from rankwise_tools import catalogue
-from rankwise_tools.arguments import number
 from rankwise_tools.results.manifest import FORMAT_VERSION, MANIFEST, read_studies
 from rankwise_tools.running.launch import bundle_command
 
@@ -43,17 +42,26 @@ class Study:
     def can_score(self) -> bool:
         return Path(self.bundle, "configs", "evaluate.json").is_file()
 
+    @property
+    def _minutes(self) -> float | None:
+        minutes = self.overrides.get("minutes")
+        return minutes if isinstance(minutes, int | float) else None
+
     def job_name(self, fold: int) -> str:
         return f"{self.name}/fold_{fold}".lstrip("/")
 
     def configs(self, task: str = "train", ranks: int = 1) -> list[str]:
-        return catalogue.config_files(self.bundle, task, self.quick, self.overlay, ranks)
+        # A fitted recipe may have outgrown quick.json, whose patch and mirroring would win over the run's plan.
+        quick = self.quick and (task == "train" or not self._minutes)
+        return catalogue.config_files(self.bundle, task, quick, self.overlay, ranks)
 
     def find_folds(self, root: Path, check_data: bool) -> list[int]:
         """Fill `held_out`, and return the folds that can be run. Without `check_data`, no image is opened."""
         with self._data(root) as data:
             split = data.checked.split if check_data else data.listed_split()
             scored = [data.unseen(fold["val"], fold["train"]) if check_data else fold["val"] for fold in split]
+        if data.options.minutes:  # as a number, and from an overlay too
+            self.overrides["minutes"] = data.options.minutes
         if data.listing.followed:
             _refuse_other_split(root / self.name, split, data.listing.followed)
         _tell_left_out([fold["val"] for fold in split], scored)
@@ -91,9 +99,8 @@ class Study:
 
     def train_command(self, root: Path, fold: int, ranks: int) -> list[str]:
         flags = {**self.overrides, "fold": fold, "output_dir": root / self.job_name(fold)}
-        if "minutes" in flags:
-            flags |= {"minutes": round(number("minutes", flags["minutes"]) / self.turns, 3)}
-            flags |= {"budget_file": root / self.name / "budget.json"}
+        if self._minutes:
+            flags |= {"minutes": round(self._minutes / self.turns, 3), "budget_file": root / self.name / "budget.json"}
         return bundle_command(self.configs("train", ranks), flags)
 
     def _source(self, run: Path) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _onnx(network: nn.Module, example: Tensor, plan: str) -> Converted:
 FORMATS = {"torchscript": ("model.ts", _torchscript), "onnx": ("model.onnx", _onnx)}
 
 
-def export(run: str, output_dir: Any = None, format: Any = None, trust_code: Any = False) -> list[Path]:
+def export(run: Any, output_dir: Any = None, format: Any = None, trust_code: Any = False) -> list[Path]:
     """Write model.ts and model.onnx, each checked against the network. They take one preprocessed patch.
 
     Args:

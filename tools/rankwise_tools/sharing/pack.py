@@ -33,7 +33,7 @@ CONTINUED = re.compile(r"""[\w)\]]\s*\+\s*f?['"]/|\w://(?!/)""")
 
 
 def pack(
-    run: str,
+    run: Any,
     output: Any = None,
     name: Any = None,
     version: Any = "0.1.0",

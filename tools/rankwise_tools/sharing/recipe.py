@@ -45,6 +45,8 @@ def caution(model: Trained) -> str:
     """A paragraph if the model is less than its bundle's recipe gives. Not every run names its config files."""
     bundle, epochs = catalogue.shipped().get(model.plan.bundle), model.options.get("epochs")
     full = read_json(bundle / "configs" / "train.json")["epochs"] if bundle else None
+    if (budget := model.plan.budget) and budget["recipe"] != "full":
+        return f"**This model was fitted to --minutes {budget['minutes']:g}**, which buys less than the full recipe."
     if "quick.json" in model.run.get("config_files", ()):
         return "**This model was trained with the quick recipe**, which is made for a first look, not for accuracy."
     if full and epochs and epochs < SHORT_SHARE * full:

@@ -16,7 +16,7 @@ from rankwise_tools import catalogue
 from rankwise_tools.terminal import typed
 
 
-def verify(bundle_or_zip: str, monai_schema: Any = None) -> bool:
+def verify(bundle_or_zip: Any, monai_schema: Any = None) -> bool:
     """Check a bundle's files and schemas, run MONAI's checks, and predict a generated image. It runs the bundle's code.
 
     Args:
