@@ -102,6 +102,8 @@ class Fitting:
         name, cost = chosen
         scale = self.config.get_parsed_content("train::dataloader").batch_scale
         self._try(name, schedule(cost, left(cost) - cost.caching, most, self.given, scale))
+        if "steps_per_epoch" in self.given:  # `auto` depends on the recipe's batch
+            self.given["steps_per_epoch"] = self._steps_per_epoch()
         trial.cache(self.config)
         cost = replace(cost, step=trial.time_steps(self.config, self._timing(LAST_TIMING)), caching=0)
         fitted = schedule(cost, left(cost), most, self.given, scale)

@@ -192,8 +192,8 @@ def _tell(done: Round, entries: Sequence[Entry], strays: Sequence[str]) -> None:
 
 
 def accept(
-    predictions: str,
-    dataset_dir: str,
+    predictions: Any,
+    dataset_dir: Any,
     cases: Any = None,
     images: Any = None,
     datalist: Any = None,

@@ -18,7 +18,7 @@ from rankwise_tools.reviewing import review_page, review_pictures
 from rankwise_tools.reviewing.corrections import Predicted, folder_of
 
 
-def review(predictions: str, images: Any = None) -> Path:
+def review(predictions: Any, images: Any = None) -> Path:
     """Write PREDICTIONS/review.html: each case with its flags, its most doubtful slices and its files, worst first.
 
     Args:
