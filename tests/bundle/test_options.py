@@ -11,6 +11,7 @@ from jsonschema import Draft202012Validator
 
 import harness
 from rankwise import schema
+from rankwise.bundle.options import read_options
 from rankwise.errors import UserError
 
 SPECS = schema.load("options")["properties"]
@@ -62,6 +63,10 @@ def test_paths_stay_as_typed(typed, tmp_path):
     options = parser.get_parsed_content("options")
     assert {name: getattr(options, name) for name in paths} == {name: str(tmp_path / p) for name, p in paths.items()}
     assert options.checkpoint == [str(tmp_path / "a/1.pt"), str(tmp_path / "b/1.pt")]
+
+
+def test_pretrained_may_be_a_run(reference_run):
+    assert read_options(pretrained=str(reference_run)).pretrained == str(reference_run / "models/model.pt")
 
 
 def test_true_false_and_null_reach_components_too(typed):

@@ -301,17 +301,19 @@ def test_dicom_joins_its_patient_in_a_converted_dataset_that_also_grows(tmp_path
         mask, affine = masks[name := file.partition(".")[0]]
         found = Segmentation(mask if name == "same" else edited(mask), affine, segments, tmp_path / "scans" / name, "m")
         (folder / f"{file}.dcm").write_bytes(form.encode(found))
-    assert accept(folder, root).corrected == ["again", "seg"]
+    names = {"accepted_00001": "again", "accepted_00002": "seg"}
+    assert accept(folder, root).corrected == [*names] == accept(folder, root).already_there
+    assert json.loads((root / "private/round_1.json").read_text()) == names
     for number in (5, 6):
         dicom.write_patient(source / str(number), number, (12, 12, 12))
     convert(str(source), output_dir=str(root), num_workers="1")
     split = data_of(root).checked.split
-    assert splits.without(split, ["again", "seg", "case_00006", "case_00007"]) == before
+    assert splits.without(split, [*names, "case_00006", "case_00007"]) == before
     assert "val" in sides(split, "case_00006")
-    for name in ("again", "seg"):
-        np.testing.assert_equal(case_of(root, name), (scans[name][None], edited(masks[name][0])))
+    for name, own in names.items():
+        np.testing.assert_equal(case_of(root, name), (scans[own][None], edited(masks[own][0])))
         assert sides(split, name) == sides(split, "case_00003")
-    assert "MRN" not in (root / "accepted/round_1/accepted.json").read_text()
+    assert not any(word in (root / "accepted/round_1/accepted.json").read_text() for word in ("MRN", "again"))
 
 
 @pytest.mark.slow
@@ -340,6 +342,8 @@ def test_one_round(dataset, reference_run, tmp_path):
     assert "\nnorth," in (folder / "volumes.csv").read_text()
     assert saved == {name: (folder / f"{name}.nii.gz").read_bytes() for name in saved}
     assert accept(folder, root).already_there == ["north", "south"]
+    slicer = harness.start("inference", scans, folder, checkpoint=second / "models/model.pt", output_format="seg.nrrd")
+    assert "north.seg.nrrd: this is the model's mask, without your edits in north.nii.gz" in slicer.succeed().output
 
 
 def test_a_correction_that_was_replaced_is_not_taken_for_the_present_one(root, tmp_path):

@@ -49,7 +49,7 @@ def _summary(data: Data) -> Rows:
     if not records:
         return
     if patients := {plain_id(case.group) for case in data.listing.cases if case.group}:
-        yield "patients", str(len(patients))
+        yield "patients", str(len(patients) + sum(not case.group for case in data.listing.cases))
     yield "channels", ", ".join(found.channels)
     yield "shape (RAS)", _range([record.shape for record in records])
     yield "spacing, mm", _range([record.spacing for record in records])
@@ -169,7 +169,8 @@ def check(
         print(f"The plan is in {output}.")
     chosen = {"bundle": bundle or (plan.bundle != "dynunet_ddp" and plan.bundle), "overlay": overlay, "plan": output}
     flags = {name: value for name, value in chosen.items() if value} | overrides
-    print(f"Next: {typed('train', data, *as_flags(flags), *['--quick'] * switch('quick', quick))}")
+    length = ["--quick"] if switch("quick", quick) else ["--minutes", "20"]
+    print(f"Next: {typed('train', data, *as_flags(flags), *length)}")
     shown = {title.lower(): dict(rows) for title, rows in sections.items()}
     return shown | {"plan": plan, "warnings": [str(problem) for problem in problems]}
 

@@ -2,7 +2,8 @@
 
 A case that was accepted before takes its new mask, and the old one stays on disk, but an uncorrected mask never
 replaces a corrected one. A scan whose name another has is added as `<case>_round<N>`, and taken for that scan's
-patient. A class that the model lacks counts as not drawn.
+patient. In a dataset that `convert` has made, a DICOM scan is added as `accepted_<number>`, since its own name may tell
+who it is; `private/round_<N>.json` has that. A class that the model lacks counts as not drawn.
 """
 
 import json
@@ -21,17 +22,19 @@ from rankwise import owned, schema
 from rankwise.bundle.options import read_options
 from rankwise.core.cache.entries import Store
 from rankwise.errors import UserError
+from rankwise.files import json_bytes
 from rankwise.reading import read_json
 from rankwise.segmentation.data import accepted, brats, checks, drafts, held_out, kinship, layouts, seen
 from rankwise.segmentation.data.accepted import CORRECTED, UNCHANGED, Accepted, Entry
 from rankwise.segmentation.data.data import Data
-from rankwise.segmentation.data.images import label_values
+from rankwise.segmentation.data.images import label_values, read_label
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, composed, plain_name, visible
 from rankwise.segmentation.data.survey import Record, measure
 from rankwise.wording import counted
 from rankwise_tools.convert.dataset import KEY, write_volume
 from rankwise_tools.reviewing.corrections import Mask, Predicted, folder_of, painted
+from rankwise_tools.terminal import close, typed
 
 MASK_FILE = re.compile(r"\.(nii|nii\.gz|nrrd|mha|dcm)$", re.I)
 
@@ -83,6 +86,7 @@ class Intake:
         self.key = read_json(data.root / KEY) if (data.root / KEY).is_file() else {"cases": {}, "patients": {}}
         self.entries: list[Entry] = []
         self.already_there: list[str] = []
+        self.hidden: dict[str, str] = {}  # the names under which cases were predicted, by their pseudonyms
 
     def take(self, predicted: Predicted, is_named: bool) -> None:
         labels, draft = self.found.labels, predicted.draft
@@ -95,7 +99,11 @@ class Intake:
         state, digest = CORRECTED if mask.is_corrected else UNCHANGED, drafts.digest_of_mask(labels.to_indices(label))
         entry = Entry(draft.case, state, draft.case, draft.channels, digest, annotated, self._patients(predicted))
         record = measure(Case(draft.case, predicted.sources, channels=draft.order))
-        if twin := self._twin(record, draft.case):
+        is_hidden = bool(self.key["cases"] and predicted.patient_id)
+        if twin := self._twin(record, draft.case, label):
+            if not isinstance(twin, Accepted):
+                self.already_there.append(twin.name)
+                return
             if any(earlier.digest == digest for earlier in twin.entries):
                 if mask.is_corrected and twin.entries[-1].digest != digest:
                     raise UserError(
@@ -107,10 +115,15 @@ class Intake:
             if twin.is_corrected and not mask.is_corrected:
                 raise UserError(f"the dataset has a corrected mask of its scan, {twin.label}. Leave it out of --cases.")
             entry.case = twin.name
+        elif is_hidden:
+            numbered = (f"accepted_{number:05d}" for number in count(1))
+            entry.case = next(name for name in numbered if name not in self.taken)
         else:
             renamed = (f"{draft.case}_round{self.number}{'_' * extra}" for extra in count())
             entry.case = next(name for name in chain([draft.case], renamed) if name.casefold() not in self.taken)
-            entry.was_test = self._is_tested(entry, predicted, record)
+        entry.was_test = not twin and self._is_tested(entry, predicted, record)
+        if is_hidden:
+            self.hidden[entry.case], entry.predicted_as = draft.case, entry.case
         images, path = entry.paths(self.folder)
         for target, array in zip([*images, path], [*(one.array[0] for one in predicted.channels), label], strict=True):
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -134,11 +147,13 @@ class Intake:
     def _lies_inside(self, predicted: Predicted) -> bool:
         return Path(predicted.sources[0]).resolve().is_relative_to(self.data.root.resolve())
 
-    def _twin(self, record: Record, name: str) -> Accepted | None:
-        """The case that was accepted with this scan before."""
+    def _twin(self, record: Record, name: str, label: np.ndarray) -> Case | None:
+        """The case that was accepted with this scan before, or the dataset's own if it has this very label."""
         same = seen.among({record.identity, record.image_digest}, self.found.records)
         twins = [self.cases[other] for other in sorted(same)]
         if own := next((case for case in twins if not isinstance(case, Accepted)), None):
+            if own.label and np.array_equal(read_label(own.label).array[0], label):
+                return own
             raise UserError(
                 f"the dataset has this scan already, as {own.name}, and its label {own.label} is not overwritten. "
                 "To use the mask, put it in that file's place yourself."
@@ -176,14 +191,15 @@ def _strays(folder: Path, known: Sequence[drafts.Draft]) -> list[str]:
     return [path.name for path in files if os.path.realpath(path) not in used and not owned.is_ours(path)]
 
 
-def _tell(done: Round, entries: Sequence[Entry], strays: Sequence[str]) -> None:
-    for entry in entries:
-        notes = [f", under the name {entry.case}"] if entry.case != entry.predicted_as else []
+def _tell(done: Round, intake: Intake, strays: Sequence[str]) -> None:
+    for entry in (entries := intake.entries):
+        name = intake.hidden.get(entry.case, entry.predicted_as)
+        notes = [f", under the name {entry.case}"] if entry.case != name else []
         notes += [", and no longer a test case"] if entry.was_test else []
-        print(f"  {entry.predicted_as}: {entry.mask}{''.join(notes)}")
+        print(f"  {name}: {entry.mask}{''.join(notes)}")
     if done.folder:
         kinds = f"{len(done.corrected)} corrected, and {len(done.unchanged)} unchanged and so never validated on"
-        print(f"Added {counted(len(entries), 'case')} in {done.folder}: {kinds}. Train again, in a new output_dir.")
+        print(f"Added {counted(len(entries), 'case')} in {done.folder}: {kinds}.")
     if done.already_there:
         print(f"{counted(len(done.already_there), 'case was', 'cases were')} there already.")
     if strays:
@@ -202,7 +218,9 @@ def accept(
     group_pattern: Any = None,
     cache_dir: Any = None,
 ) -> Round:
-    """Add the masks that you have corrected to a dataset, with their scans. Nothing in it is changed.
+    """Add the masks that you have corrected to a dataset, with their scans. No file that it has is changed.
+
+    It is for new scans. For a scan that the dataset has already, replace its label file yourself.
 
     Args:
         predictions: the output_dir of an inference, with each correction saved under its case's name.
@@ -240,14 +258,22 @@ def accept(
             record = {"format_version": 1, "predictions": str(folder), "cases": list(map(asdict, entries))}
             text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
             owned.write(intake.folder / accepted.RECORD, text.encode(errors="backslashreplace"), private=True)
+            if intake.hidden:
+                owned.write((data.root / KEY).with_name(f"{target.name}.json"), json_bytes(intake.hidden), private=True)
             target.parent.mkdir(exist_ok=True)
             intake.folder.rename(target)  # a round is there whole, or not at all
     names = ([entry.case for entry in entries if entry.mask == state] for state in (CORRECTED, UNCHANGED))
     done = Round(target if entries else None, next(names), next(names), intake.already_there)
-    _tell(done, entries, _strays(folder, list(known.values())))
+    _tell(done, intake, _strays(folder, list(known.values())))
     if failures:
         lines = checks.listed(failures, most=len(failures))
         raise UserError(f"{counted(len(failures), 'case was', 'cases were')} not added:\n{lines}")
     if not (entries or done.already_there):
         print("No mask was corrected. Save corrections in the predictions' place, and name right ones with --cases.")
+    elif entries:
+        close(
+            "Train again, in a new output_dir.",
+            {},
+            [typed("train", data.root, "--minutes", 20, "--output_dir", "NEW_RUN")],
+        )
     return done

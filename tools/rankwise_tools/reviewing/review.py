@@ -16,6 +16,7 @@ from rankwise.segmentation.report.volumes import REVIEW_RECORDS
 from rankwise.wording import counted
 from rankwise_tools.reviewing import review_page, review_pictures
 from rankwise_tools.reviewing.corrections import Predicted, folder_of
+from rankwise_tools.terminal import close, typed
 
 
 def review(predictions: Any, images: Any = None) -> Path:
@@ -50,5 +51,6 @@ def review(predictions: Any, images: Any = None) -> Path:
     if lacking := [f"{r['case']}: {one['error']}" for r, one in zip(records, drawn, strict=True) if "error" in one]:
         print(f"Warning: {counted(len(lacking), 'case has', 'cases have')} no pictures, such as {lacking[0]}")
     flagged = sum(bool(record["flags"]) for record in records)
-    print(f"Wrote {path}: {flagged} of {counted(len(records), 'case')} flagged.")
+    result = f"{flagged} of {counted(len(records), 'case')} flagged. Save a corrected mask in its prediction's place."
+    close(result, {"Page": path}, [typed("accept", folder, "--dataset_dir", "DATA")])
     return path

@@ -78,7 +78,7 @@ class Preprocessing(Compose):
         elif own := _stock_chain(fixed, plan):
             self.chain = plan.chain or own
             if self.chain != own:
-                logger.info("The plan records other preprocessing than train.json has, and is followed.")
+                logger.info("Preprocessing as the model was trained, which its plan records.")
                 self.steps[: len(fixed)] = [build_transform(spec, plan) for spec in self.chain]
         elif plan.chain:
             self.chain = self._compared_with(plan.chain)

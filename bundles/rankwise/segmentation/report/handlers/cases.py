@@ -185,7 +185,7 @@ class PredictionWriter:
             volumes.refuse_foreign_tables(self.folder)
         self.earlier = volumes.read_notes(self.folder, self.model) if self.measures else {}
         current: dict[str, Any] = {}
-        finished, problems, unproven = [], [], []
+        finished, problems, unproven, replaced = [], [], [], 0
         for name, item in zip(self.evaluator.loader.names, self.evaluator.loader.dataset.data, strict=True):
             origins = {kind: self.outputs.origin_of(name, kind) for kind in self.outputs.kinds}
             is_there = any(origin != "" for origin in origins.values())
@@ -210,12 +210,22 @@ class PredictionWriter:
                     problems.append((name, f"{changed} Move it away, or choose another output_dir.", True))
                 elif is_changed:
                     unproven.append(path)
+            replaced += any(origin and kind not in current[name] for kind, origin in origins.items())
+            draft = drafts.read(self.folder, name) if self.measures else None
+            if draft and (edited := drafts.saved_by_others(self.folder, draft)):
+                paths = (self.outputs.path(name, kind) for kind in origins)
+                if others := " and ".join(path.name for path in paths if path not in edited):
+                    problems.append(
+                        (name, f"{others}: this is the model's mask, without your edits in {edited[0].name}.", False)
+                    )
             is_measured = not self.measures or self.earlier.get(name, {}).get("origin") == wanted
             if current[name] == self.outputs.kinds and is_measured:
                 finished.append(name)
             if name in self.earlier and is_measured:
                 self.earlier[name]["images"] = _images(item)  # they may have moved
             heartbeat.safe_point()
+        if self.skip_finished and replaced:
+            logger.info("Replacing %s of another model, options or scan.", counted(replaced, "prediction"))
         if self.skip_finished or not problems:
             self._make_way(unproven, is_table_stale=len(finished) < len(current))
         return current, finished, problems
