@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,14 @@ def _isolated(tmp_path_factory):
     os.environ["RANKWISE_TEST_LOGS"] = str(tmp_path_factory.mktemp("logs"))
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)  # torch read that on import, and threads that share a core with other tests crawl
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_levels():
+    """A command that an earlier test has called directly may have quietened a module."""
+    for name in [*logging.root.manager.loggerDict]:
+        if name.startswith("rankwise."):
+            logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 def pytest_configure(config):

@@ -183,8 +183,9 @@ def assert_same_run(folder, reference):
     for name in ("model.pt", "model_final.pt"):
         ours, theirs = (torch.load(run / "models" / name, weights_only=True) for run in (folder, reference))
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    ours, theirs = (json.loads((run / "models/plan.json").read_text())["data"] for run in (folder, reference))
-    assert ours.get("calibration") == theirs.get("calibration")
+    if (reference / "models/plan.json").exists():  # a stock engine's run has none
+        ours, theirs = (json.loads((run / "models/plan.json").read_text())["data"] for run in (folder, reference))
+        assert ours.get("calibration") == theirs.get("calibration")
 
 
 def is_gone(process):

@@ -79,14 +79,19 @@ def test_a_fitted_run_is_the_same_after_a_resume_and_on_two_ranks(dataset, tmp_p
     assert (optimizer["eps"], optimizer["betas"]) == (1e-6, [0.9, 0.95])
 
     def again(name, **flags):
-        return harness.start("train", dataset, tmp_path / name, overlay=NARROW, **{"optimizer#eps": 1e-6}, **flags)
+        (tmp_path / "struck").unlink(missing_ok=True)
+        flags |= {
+            "optimizer#eps": 1e-6,
+            "precision": "fp32",
+            "overlay": NARROW | harness.mishap("SIGTERM", 9, tmp_path),
+        }
+        return harness.start("train", dataset, tmp_path / name, **flags).wait()
 
-    assert "minutes was 1.2 and is now 5" in again("first", minutes=5).wait().error
-    plan, shorter = first.folder / "models/plan.json", {"precision": "fp32", "val_interval": 62}
-    resumed = again("first", minutes=1.2, **shorter).succeed()
-    other = again("other", plan=plan, ranks=2, **shorter).succeed()
-    assert len(losses(resumed.folder)) == 124 and plan_of(other.folder)["budget"] == budget
-    assert losses(other.folder)[:12] == pytest.approx(losses(resumed.folder)[:12], rel=1e-3)
+    assert "minutes was 1.2 and is now 5" in again("first", minutes=5).error
+    resumed, other = again("first", minutes=1.2), again("other", plan=first.folder / "models/plan.json", ranks=2)
+    assert "Resuming after step 7" in resumed.output and "Timing" not in resumed.output + other.output
+    assert len(losses(resumed.folder)) == 9 and plan_of(other.folder)["budget"] == budget
+    assert losses(other.folder) == pytest.approx(losses(resumed.folder), rel=1e-3)
 
 
 @pytest.mark.parametrize(("minutes", "recipe"), [(60, "small"), (10**6, "full")])

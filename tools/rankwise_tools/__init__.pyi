@@ -14,6 +14,8 @@ from rankwise_tools.outcomes import Stopped as Stopped
 from rankwise_tools.results.compare import compare as compare
 from rankwise_tools.results.report import report as report
 from rankwise_tools.results.score import score as score
+from rankwise_tools.reviewing.accept import accept as accept
+from rankwise_tools.reviewing.review import review as review
 from rankwise_tools.running.adopt import adopt as adopt
 from rankwise_tools.running.demo import demo as demo
 from rankwise_tools.running.doctor import doctor as doctor

@@ -157,9 +157,10 @@ def test_only_changed_files_are_read_again(dataset, tmp_path, monkeypatch):
     assert harness.files_in(tmp_path / "read") == ["case_004"]
 
 
-def test_a_runs_split_is_reused_and_what_it_leaves_out_is_named(reference_run, tmp_path):
-    forms.decathlon(tmp_path, forms.organs(12))
-    data = Data(read_options(dataset_dir=tmp_path, split=reference_run / "split.json", fold=2))
+def test_a_copied_split_is_reused_and_what_it_leaves_out_is_named(reference_run, tmp_path):
+    forms.decathlon(tmp_path / "data", forms.organs(12))
+    copy = shutil.copy(reference_run / "split.json", tmp_path)  # in its run's folder, it takes in new cases
+    data = Data(read_options(dataset_dir=tmp_path / "data", split=copy, fold=2))
     saved = json.loads((reference_run / "split.json").read_text())[2]
     assert {side: [case.name for case in data.part(side)] for side in saved} == saved
     assert "2 cases are in no fold" in str(data.checked.problems[0])
