@@ -65,7 +65,7 @@ def test_the_stub_names_the_functions():
         ("predict RUN a.nii b.nii", "does not take b.nii"),
         ("predict RUN IMAGES --checkpoint model.pt", "RUN stands for --checkpoint"),
         ("convert SOURCE --clases Cord", r"Did you mean --classes\?"),
-        ("export RUN --trust_code maybe", "--trust_code takes no value"),
+        ("export RUN --format torchscript --trust_code maybe", "--trust_code takes no value"),
         ("pack RUN -o x.zip", r"Did you mean --output\?"),
     ],
 )
