@@ -46,6 +46,7 @@ _NAMES = {
     "segmentation.training.losses": "DiceCELoss",
     "segmentation.training.muon": "Muon",
     "segmentation.training.schedule": "Schedule",
+    "segmentation.training.self_training": "SelfTraining",
     "segmentation.training.trained": "CheckpointLoader",
     "segmentation.training.validator": "Validator",
     "segmentation.training.weights": "ModelSaver PretrainedLoader",

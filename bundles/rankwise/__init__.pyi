@@ -61,6 +61,7 @@ from rankwise.segmentation.training.gradient import patch_gradient as patch_grad
 from rankwise.segmentation.training.losses import DiceCELoss as DiceCELoss
 from rankwise.segmentation.training.muon import Muon as Muon
 from rankwise.segmentation.training.schedule import Schedule as Schedule
+from rankwise.segmentation.training.self_training import SelfTraining as SelfTraining
 from rankwise.segmentation.training.trained import CheckpointLoader as CheckpointLoader
 from rankwise.segmentation.training.validator import Validator as Validator
 from rankwise.segmentation.training.weights import ModelSaver as ModelSaver

@@ -5,6 +5,8 @@ from pathlib import Path
 
 SUFFIX = re.compile(r"\.(nii|hdr|img)(\.gz)?$|\.(nrrd|nhdr|mha|mhd|tiff?|png)$", re.I)
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.I)
+# Of masks, by their `output_format`.
+SUFFIXES = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom_seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 
 
 def stem(path: str | Path) -> str:

@@ -59,6 +59,13 @@ def write_json(path: Path, value: Any, indent: int = 2) -> None:
         file.write(json_bytes(value, indent))
 
 
+def default_folder() -> Path:
+    """Of the cache."""
+    if chosen := os.environ.get("RANKWISE_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwise"
+
+
 def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
 

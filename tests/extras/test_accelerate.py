@@ -127,7 +127,7 @@ def test_each_kernel_is_exact_at_any_depth(depth):
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("stride", [1, 2, (1, 2, 2), (2, 1, 3)])
-@pytest.mark.parametrize("shape", [(3, 4, 5), (7, 9, 11), (12, 10, 9), (23, 8, 8)])
+@pytest.mark.parametrize("shape", [(3, 4, 5), (7, 9, 11), (12, 10, 9), (23, 8, 8), (13, 45, 46)])
 def test_every_form_of_convolution_is_exact_with_and_without_gradients(shape, stride, batch):
     for inputs, outputs, kernel in [(1, 8, 3), (4, 16, 3), (8, 8, 3), (16, 12, 3), (8, 3, 1), (3, 8, 1)]:
         plain, fast = pair(functools.partial(nn.Conv3d, inputs, outputs, kernel, stride, kernel // 2))
@@ -161,6 +161,17 @@ def test_instance_norm_is_exact_far_from_zero(shape):
     actual, expected = step(fast, x), step(plain.double(), x.double())
     assert_agree(actual[::2], expected[::2], 1e-4)
     assert (actual[1] - expected[1]).norm() <= 1e-3 * expected[1].norm() + 1e-5
+
+
+def test_instance_norm_in_bf16_rounds_only_its_results():
+    x = (torch.randn(2, 3, 20, 24, 16) + 20 * torch.randn(2, 3, 1, 1, 1)).bfloat16()
+    grad, results = (torch.randn(x.shape) + 3).bfloat16(), []
+    for norm, kind in ((ChannelsLastInstanceNorm3d(3), torch.bfloat16), (nn.InstanceNorm3d(3), torch.float64)):
+        y = norm(own := x.to(kind).detach().requires_grad_())
+        results.append([y.detach(), *torch.autograd.grad(y, own, grad.to(kind))])
+    assert {part.dtype for part in results[0]} == {torch.bfloat16}
+    assert_agree(results[0][:1], results[1][:1], 0.003)
+    assert_agree(*results, 0.01)
 
 
 @pytest.mark.parametrize("value", [0.3, 1.1, -2.7])

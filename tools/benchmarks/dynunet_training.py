@@ -1,6 +1,7 @@
 """DynUNet's training, loader and all, against both peers: `python -m benchmarks.dynunet_training`.
 
 On the CPU: nnU-Net's network and patch for Hippocampus, on one core. On CUDA: those for BraTS, with all cores.
+Where the CPU has native bf16, all sides use it. nnU-Net would not, so its step is wrapped in autocast.
 """
 
 import json
@@ -24,6 +25,7 @@ def run(steps: int | None = None) -> dict[str, Any]:
     with workspace.scratch() as scratch:
         # On a GPU, a run of the published length compiles.
         ours = call("ours", "training", cores, scratch=scratch, compile=cuda, **shared)
+        shared["amp"] = ours["precision"] != "fp32"
         peers = {"nnU-Net": call("nnunet", "training", cores, preprocessed=preprocessed, scratch=scratch, **shared)}
     peers |= {name: call("stock", "training", cores, **shared, **variant) for name, variant in MONAI_VARIANTS.items()}
     fastest = max(peer["patches_per_second"] for peer in peers.values())
@@ -31,8 +33,6 @@ def run(steps: int | None = None) -> dict[str, Any]:
     if not cuda:
         best = max(MONAI_VARIANTS, key=lambda name: peers[name]["patches_per_second"])
         result["monai_tuned"] = call("stock", "training", cores, **shared, **MONAI_VARIANTS[best], tuned=True)
-    if not cuda and ours["precision"] == "bf16":
-        result["monai_bf16"] = call("stock", "training", cores, **shared, channels_last=True, amp=True)
     return result
 
 

@@ -1,4 +1,4 @@
-"""The memory that predicting a large CT with many classes takes, from its file to the prediction's."""
+"""What predicting a large CT with many classes takes, from file to file, and what a half and a quarter of it take."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +47,16 @@ def _write_model(folder: Path) -> None:
     plan.save(folder / "plan.json")
 
 
-def _volume() -> np.ndarray:
-    x, y, z = (np.arange(size, dtype=np.int16) // 16 for size in SHAPE)
+def _volume(shape: Sequence[int]) -> np.ndarray:
+    x, y, z = (np.arange(size, dtype=np.int16) // 16 for size in shape)
     return ((7 * z[:, None, None] + 3 * y[:, None] + x) % CLASSES).T
 
 
-def run() -> dict[str, Any]:
+def run(shape: Sequence[int] = SHAPE) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         _write_model(root / "models")
-        phantoms.save(root / "images" / "ct.nii.gz", _volume(), np.diag([-1.0, -1.0, 1.0, 1.0]))
+        phantoms.save(root / "images" / "ct.nii.gz", _volume(shape), np.diag([-1.0, -1.0, 1.0, 1.0]))
         options: dict[str, Any] = {
             "dataset_dir": root / "images",
             "checkpoint": root / "models" / "model.pt",
@@ -69,16 +70,16 @@ def run() -> dict[str, Any]:
         if status:
             raise RuntimeError("The prediction failed; its message is above.")
         prediction: Any = nib.load(root / "out" / "ct.nii.gz")
-        wrong = int((np.asarray(prediction.dataobj) != _volume()).sum())
+        wrong = int((np.asarray(prediction.dataobj) != _volume(shape)).sum())
     return {
-        "shape": SHAPE,
+        "shape": shape,
         "classes": CLASSES,
         "peak_resident_gib": round(usage.ru_maxrss / 2**20, 2),
-        "all_logits_gib": round(np.prod(SHAPE) * CLASSES * 4 / 2**30, 1),
+        "all_logits_gib": round(np.prod(shape) * CLASSES * 4 / 2**30, 1),
         "wrong_voxels": wrong,
-        "seconds": round(seconds),
+        "seconds": round(seconds, 1),
     }
 
 
 if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
+    print(json.dumps([run((*SHAPE[:2], SHAPE[2] // parts)) for parts in (4, 2, 1)], indent=2))

@@ -91,13 +91,10 @@ def _node_memory(r: Result, _: Result) -> Iterator[Line]:
 
 
 def _dynunet(r: Result, machine: Result) -> Iterator[Line]:
-    target = 1.5 if machine["gpu"] else 2.5 if machine["native_bf16"] else 1.3
+    target = 1.5 if machine["gpu"] else 2.5 if machine["native_bf16"] else 2.1
     ours, peers = r["rankwise"], "; ".join(f"{name} {_rate(peer)}" for name, peer in r["peers"].items())
-    yield Line("DynUNet training", _rate(ours), peers, r["speedup"], target)
+    yield Line(f"DynUNet training, {ours['precision']}", _rate(ours), peers, r["speedup"], target)
     yield from _rate_against_tuned(r)
-    if bf16 := r.get("monai_bf16"):
-        ratio = ours["patches_per_second"] / bf16["patches_per_second"]
-        yield Line("The same, against bf16", _rate(ours), f"MONAI {_rate(bf16)}", ratio, None)
 
 
 def _swin(r: Result, machine: Result) -> Iterator[Line]:
@@ -136,11 +133,20 @@ def _inference(r: Result, _: Result) -> Iterator[Line]:
 
 
 def _imported_model(r: Result, _: Result) -> Iterator[Line]:
-    ours, theirs, what = r["rankwise"], r["nnunet"], "Imported model, large CT"
-    times = f"{ours['seconds']:.3g} s", f"`nnUNetv2_predict` {theirs['seconds']:.3g} s"
-    yield Line(what, *times, r["speedup"], 2)
-    memory = f"{ours['peak_gib']:.3g} GiB", f"`nnUNetv2_predict` {theirs['peak_gib']:.3g} GiB"
-    yield Line(f"{what}, peak memory", *memory, r["memory_ratio"], 0.5, True)
+    for precision, sides in r["sides"].items():
+        ours, what = sides["rankwise"], f"Imported model, large CT, {precision}"
+        for names, target in ((["nnU-Net"], 3), (["OpenVINO", "ONNX Runtime"], 1.2)):
+            if times := {name: sides[name]["seconds"] for name in names if name in sides}:
+                peers = "; ".join(f"{name} {seconds:.3g} s" for name, seconds in times.items())
+                yield Line(what, f"{ours['seconds']:.3g} s", peers, min(times.values()) / ours["seconds"], target)
+        if theirs := sides.get("nnU-Net"):
+            memory = f"{ours['peak_gib']:.3g} GiB", f"nnU-Net {theirs['peak_gib']:.3g} GiB"
+            yield Line(f"{what}, peak memory", *memory, ours["peak_gib"] / theirs["peak_gib"], 0.333, True)
+
+
+def _one_case(r: Result, _: Result) -> Iterator[Line]:
+    times = f"{r['seconds']:.3g} s", f"`import monai` {r['import_seconds']:.3g} s"
+    yield Line("One Hippocampus case, from the shell", *times, r["seconds"] / r["import_seconds"], 1.3, True)
 
 
 def gpu_lines(network: str, r: Result) -> Iterator[Line]:
@@ -173,6 +179,7 @@ TABLE: dict[str, Callable[[Result, Result], Iterator[Line]]] = {
     "split_patch": _split_patch,
     "inference": _inference,
     "imported_model": _imported_model,
+    "one_case": _one_case,
     "gpu": _gpu,
 }
 
@@ -202,7 +209,8 @@ def _plot_ratios(lines: list[Line], path: Path) -> None:
     axes = figure.subplots()
     margins = [(line.ratio / (line.target or 1)) ** (-1 if line.at_most else 1) for line in lines]
     colours = ["tab:blue" if line.is_met else "tab:red" for line in lines]
-    axes.barh([line.what for line in lines], [margin - 1 for margin in margins], left=1, color=colours)
+    names = [line.what for line in lines]
+    axes.barh(range(len(lines)), [margin - 1 for margin in margins], left=1, color=colours, tick_label=names)
     axes.axvline(1, color="black")
     axes.set(xscale="log", xlabel="times better than the target")
     axes.set_xticks([0.5, 1, 2, 5, 10], ["0.5", "1", "2", "5", "10"])

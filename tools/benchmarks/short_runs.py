@@ -21,9 +21,13 @@ def fold_0(data: Path) -> dict[str, list[str]]:
     return nnunet_split([Case(label.name.removesuffix(".nii.gz"), []) for label in data.glob("labelsTr/[!.]*")])[0]
 
 
-def write_datalist(path: Path, training: Sequence[str], validation: Sequence[str] = (), labelled: bool = True) -> str:
+def write_datalist(
+    path: Path, training: Sequence[str], validation: Sequence[str] = (), labelled: bool = True, channel: str = ""
+) -> str:
     def entry(name: str) -> dict[str, str]:
-        return {"image": f"imagesTr/{name}.nii.gz"} | ({"label": f"labelsTr/{name}.nii.gz"} if labelled else {})
+        return {"image": f"imagesTr/{name}{channel}.nii.gz"} | (
+            {"label": f"labelsTr/{name}.nii.gz"} if labelled else {}
+        )
 
     parts = {"training": training, "validation": validation}
     path.write_text(json.dumps({part: [*map(entry, names)] for part, names in parts.items() if names}))

@@ -122,8 +122,8 @@ def _striped(name: str, shape: tuple[int, ...], spacing: tuple[float, ...], clas
 
 
 def bodies() -> Task:
-    """Four CT phantoms at 3 mm, as for TotalSegmentator's fast model, and a U-Net of half the usual width."""
-    raw, filters = _striped("Dataset006_Bodies", (40, 72, 40), (3.0, 3.0, 3.0), 25), [16, 32, 64, 128, 160]
+    """Four CT phantoms at 3 mm, with the patch and network of TotalSegmentator's fast model."""
+    raw, filters = _striped("Dataset006_Bodies", (40, 72, 40), (3.0, 3.0, 3.0), 25), [32, 64, 128, 256, 320]
     return {"raw": raw, "channels": 1, "classes": 25, "patch": [128, 112, 112], "filters": filters, "batch": 2}
 
 

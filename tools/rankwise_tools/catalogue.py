@@ -8,6 +8,7 @@ from typing import Any
 
 import rankwise
 from rankwise.errors import UserError
+from rankwise.files import default_folder
 from rankwise.reading import read_json
 from rankwise_tools.arguments import switch
 from rankwise_tools.terminal import typed
@@ -38,8 +39,6 @@ def find(bundle: str) -> Path:
 
 def receipt(bundle: Path) -> Path:
     """A file that exists once this user has trained with the bundle, where no sender of a run can write."""
-    from rankwise.core.cache.entries import default_folder  # imports NumPy
-
     return default_folder() / "own_runs" / hashlib.sha256(os.fsencode(bundle.resolve())).hexdigest()
 
 

@@ -25,7 +25,7 @@ ENTRY_POINTS = {
 PARTS = ("dataset", "handlers", "inferer", "preprocessing", "postprocessing", "evaluator")
 METRICS = ("key_metric", "additional_metrics")
 # Options that only a component's argument passes on, so that replacing the component may leave them unread.
-READ_BY_CONFIGS = ("learning_rate", "overlap", "largest_component", "ema_decay", "patience", "pretrained")
+READ_BY_CONFIGS = ("learning_rate", "overlap", "largest_component", "ema_decay", "patience", "pretrained", "unlabelled")
 # The parts of segmentation that `pretrain.json` leaves unused. It keeps them, so that `quick.json` can follow it.
 NOT_IN_PRETRAINING = ("loss", "device_transforms", "validate::inferer", "validate::postprocessing")
 # What other tools call our options.

@@ -40,7 +40,8 @@ class Fitting:
         self.planner = config.get_parsed_content("planner")
         self.given = {name: getattr(job.options, name) for name in SCHEDULE if name in self.recipes.users}
         self.start_up = self._passed()
-        len(self.planner.data.validation)  # doubts about the data are told only once, so not in a quiet trial
+        data = self.planner.data  # doubts about it are told only once, so not in a quiet trial
+        len([*data.validation, *data.unlabelled.cases])
 
     def use(self, budget: Budget) -> None:
         self.recipes.use(budget["recipe"], {name: budget[name] for name in SCHEDULE})
@@ -95,7 +96,7 @@ class Fitting:
                 raise UserError(
                     f"minutes is {minutes:g}, which is too little for this data on these devices: after starting, "
                     f"caching takes about {cost.caching:.0f} s, {least} steps {least * cost.step:.0f} s and "
-                    f"validation {cost.validation:.0f} s. Pass --minutes {enough:g} or more{each}."
+                    f"prediction {cost.validation + cost.labelling:.0f} s. Pass --minutes {enough:g} or more{each}."
                 )
             chosen = name, cost
         assert chosen

@@ -71,6 +71,7 @@ def collect(loader: Any, recipe: Settings, components: Settings) -> Settings:
     settings |= {name: plan.pop(name) for name in ("global_batch_size", "patch_size", "mirror_axes")}
     settings["steps_per_epoch"] = loader.steps_per_epoch
     settings |= {"ema_decay": options.ema_decay or None, "oversample_rare": options.oversample_rare}
+    settings["unlabelled"] = loader.planner.data.unlabelled.digest
     settings["cache_mode"] = "partitioned" if options.cache_mode == "partitioned" else "shared or off"
     settings["pretrained"] = options.pretrained and fingerprint.of_file(Path(options.pretrained), None)[:12]
     left_out: tuple[str, ...] = (

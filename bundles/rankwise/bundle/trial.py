@@ -1,7 +1,7 @@
 """Timing a running config's own trainer and validation, with nothing written but the cache."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from ignite.engine import Events
 from monai.bundle import ConfigParser
 
 from rankwise.core.ranks import world
+from rankwise.segmentation.data.survey import Record
 from rankwise.segmentation.plan.budget import Cost
+from rankwise.segmentation.training.self_training import ROUNDS
 
 WARM_UP_STEPS, FEWEST_STEPS = 2, 3
 # The first validation also loads code and sets up kernels, which counts only beside a quick one.
@@ -64,13 +66,17 @@ def cache(config: ConfigParser) -> float:
 
 def few_cases() -> dict[str, Any]:
     """Overrides that leave each rank two cases to train on and one to validate, and too few steps to compile for."""
-    ranks = world.current().size
+    ranks, predicted = world.current().size, "(@data.validation or (@data.training if @options.unlabelled else []))"
     return {
         "epochs": 50,
         "steps_per_epoch": 100,
         "train::dataset::data": f"$@data.training[:{2 * ranks}]",
-        "validate::dataset::data": f"$@data.validation[:{ranks}]",
+        "validate::dataset::data": f"${predicted}[:{ranks}]",
     }
+
+
+def _size(records: Iterable[Record]) -> float:
+    return float(sum(np.prod(np.multiply(record.cropped_shape, record.spacing)) for record in records))
 
 
 def estimate(config: ConfigParser, seconds: float) -> Cost:
@@ -79,14 +85,15 @@ def estimate(config: ConfigParser, seconds: float) -> Cost:
     training, validation = (config.get_parsed_content(f"{group}::dataset").data for group in ("train", "validate"))
 
     def size(items: list[Any]) -> float:
-        records = (data.checked.records[data.name_of(item)] for item in items)
-        return float(sum(np.prod(np.multiply(record.cropped_shape, record.spacing)) for record in records))
+        return _size(data.checked.records[data.name_of(item)] for item in items)
 
-    caching = cache(config) * (size([*data.training, *data.validation]) / size([*training, *validation]) - 1)
+    caching = cache(config) / size([*training, *validation])
     step, validating = time_steps(config, seconds), 0.0
     if validation:
         evaluator = config.get_parsed_content("validate::evaluator")
         if (validating := _seconds(evaluator.run)) < REPEATED_UNDER_SECONDS:
             validating = _seconds(evaluator.run)
-        validating *= size(data.validation) / size(validation)
-    return Cost(step, validating, caching)
+        validating /= size(validation)
+    uncached = size([*data.training, *data.validation]) - size([*training, *validation])
+    labelling = len(ROUNDS) * _size(data.unlabelled.records.values()) * (validating + 2 * caching)
+    return Cost(step, validating * size(data.validation), caching * uncached, labelling)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from meta_device import META, Meter
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.predict.windows import SlidingWindow, WindowLogits, windows
-from rankwise.segmentation.transforms import restore
+from rankwise.segmentation.transforms import resample, restore
 from rankwise.segmentation.transforms.restore import KeepLargestComponentd, Restored
 
 CLASSES = 4
@@ -150,7 +150,7 @@ def test_no_window_waits_for_the_device():
         windows_seen.extend(batch)
         return F.conv3d(batch, weight)
 
-    logits = SlidingWindow([8, 8, 8], CLASSES, batch_size=2).lazily(torch.ones(1, 40, 12, 12).half(), convolve, META)
+    logits = SlidingWindow([8, 8, 8], CLASSES, batch_size=2).lazily(torch.rand(1, 40, 12, 12).half(), convolve, META)
     with Meter() as meter:
         restored(logits, [50, 10, 17])
     assert len(windows_seen) == 36
@@ -165,3 +165,27 @@ def test_the_largest_component():
     assert KeepLargestComponentd(LABELS, ["c"])({"pred": prediction})["pred"].tolist() == [[[1, 1, 0, 0, 1, 0, 4, 4]]]
     with pytest.raises(ValueError, match=r"largest_component names \['d'\]"):
         KeepLargestComponentd(LABELS, ["d"])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_blank_windows_are_computed_once_for_each_value(batch):
+    image, counted = torch.full((2, 40, 24, 5), -1.5), []
+    image[:, 24:] = 0.5
+    image[1, 21, 13, 2] = 2  # between the voxels that the first look takes
+
+    def counting(windows):
+        counted.append(len(windows))
+        return network(windows)
+
+    logits = SlidingWindow([8, 8, 8], CLASSES, 0, batch).lazily(image, counting, CPU).whole()
+    torch.testing.assert_close(logits, plain(image, [8, 8, 8], 0))
+    assert counted == {1: [1, 1, 1], 3: [3, 2, 3]}[batch]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_cpus_interpolation_of_logits_is_the_plain_one(seed):
+    random = np.random.default_rng(seed)
+    values = torch.from_numpy(random.normal(size=(3, *random.integers(1, 9, 3)))).float()
+    where = [resample.positions(size, random.choice([size, 1, 5, 20])) for size in values.shape[1:]]
+    orders = resample.orders(resample.LINEAR, random.choice([0, 1, 2, None]))
+    torch.testing.assert_close(resample.logits_at(values, where, orders), resample.at(values, where, orders))

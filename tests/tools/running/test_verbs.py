@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -163,3 +164,14 @@ def test_an_interrupted_cell_saves_its_run_on_two_ranks(dataset, tmp_path):
         rankwise_tools.train(dataset, output_dir=tmp_path, nproc=2, **harness.TINY_NETWORK)
     assert harness.status(tmp_path)["state"] == "stopped" and any(tmp_path.glob("checkpoints/*.pt"))
     assert "Ranks: 2" in cell.getvalue()
+
+
+def test_the_launcher_of_one_prediction_imports_no_library_that_its_rank_imports_again(
+    reference_run, dataset, tmp_path
+):
+    script = (
+        "import sys; from rankwise_tools import cli; from rankwise_tools.running import launch; "
+        "launch.run_job = lambda *_: print(sorted({'torch', 'numpy', 'nibabel'} & sys.modules.keys())); cli.main()"
+    )
+    words = ["predict", reference_run, next(dataset.glob("imagesTr/*")), "--output_dir", tmp_path]
+    assert "\n[]\n" in subprocess.check_output([sys.executable, "-c", script, *words], text=True, timeout=60)

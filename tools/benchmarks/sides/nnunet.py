@@ -68,11 +68,14 @@ def augmentation(task: Task, preprocessed: str, scratch: str, seconds: float) ->
     return {"patches_per_second": meters.patches_per_second(lambda: next(batches), task["batch"], seconds)}
 
 
-def training(task: Task, preprocessed: str, scratch: str, steps: int) -> dict[str, Any]:
+def training(task: Task, preprocessed: str, scratch: str, steps: int, amp: bool = False) -> dict[str, Any]:
     trainer, ends = _trainer(task, preprocessed, scratch), []
     loaders = trainer.get_dataloaders()
+    trainer.loss.register_forward_hook(lambda _loss, _inputs, value: value.float())  # NumPy has no bf16
     for _ in range(meters.WARM_UP_STEPS + steps):
-        trainer.train_step(next(loaders[0]))
+        batch = next(loaders[0])
+        with torch.autocast("cpu", enabled=amp and not CUDA):
+            trainer.train_step(batch)
         ends.append(time.perf_counter())
     _stop_workers(loaders)
     return meters.training_result(ends, task["batch"])

@@ -14,13 +14,14 @@ import numpy as np
 
 from rankwise import schema
 from rankwise.errors import UserError
+from rankwise.filenames import SUFFIXES
 from rankwise.limits import MOST_CLASSES
 from rankwise.reading import read_json
 from rankwise.segmentation.data import annotated, brats, checks, images
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.layouts import ROLE_IN_NAME
 from rankwise.segmentation.data.listing import Case, Listing, composed, images_by_name, two_files
-from rankwise.segmentation.data.masks import SUFFIXES, stamp_of
+from rankwise.segmentation.data.masks import stamp_of
 from rankwise.segmentation.plan.plan import Plan
 from rankwise.segmentation.report import scores
 from rankwise.segmentation.report.predictions import labels_of

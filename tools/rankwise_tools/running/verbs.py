@@ -13,12 +13,14 @@ from typing import Any
 from rankwise import owned
 from rankwise.core.ranks import slurm
 from rankwise.errors import UserError
+from rankwise.filenames import SUFFIXES
 from rankwise.files import write_text
 from rankwise.reading import read_json
 from rankwise.wording import counted
 from rankwise_tools import catalogue
 from rankwise_tools.arguments import switch
 from rankwise_tools.outcomes import Predictions, Run, Scores
+from rankwise_tools.running import models
 from rankwise_tools.running.launch import run_bundle
 from rankwise_tools.terminal import close, typed
 
@@ -96,8 +98,6 @@ def predict(
         nproc: the number of ranks; left out, one for each GPU.
         overlay: a config file of your own, to add last.
     """
-    from rankwise.segmentation.data.masks import SUFFIXES
-
     _refuse(overrides, dataset_dir="IMAGES", checkpoint="RUN")
     source = _existing(images, "IMAGES")
     nproc = 1 if nproc is None and source.is_file() and "datalist" not in overrides else nproc
@@ -151,8 +151,6 @@ def _apply(
     task: str, run: Any, source: Path, output_dir: Any, bundle: Any, nproc: Any, overlay: Any, overrides: dict[str, Any]
 ) -> Path:
     """Run a trained model on `source`, and return the output_dir."""
-    from rankwise_tools.running import models  # imports torch
-
     paths = [_existing(path, "RUN") for path in catalogue.paths_in(run)]
     with ExitStack() as cleanup:
         is_trusted = switch("trust_code", overrides.get("trust_code", False))

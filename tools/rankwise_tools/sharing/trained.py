@@ -15,7 +15,7 @@ from rankwise.reading import read_json, read_text
 from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import trust
 from rankwise.segmentation.plan.build import build_network
-from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.plan import Plan, plan_beside
 from rankwise.segmentation.predict import stored
 from rankwise_tools import catalogue
 from rankwise_tools.running.studies import WEIGHTS
@@ -97,7 +97,7 @@ def rewired(config: dict[str, Any], name: str, plan: Plan) -> dict[str, Any]:
 def _read(folder: Path, weights: Path, trust_code: bool) -> Trained:
     if not weights.is_file():
         raise UserError(f"There is no {weights}. Give the output_dir of a training run or a finished cross-validation.")
-    plan = stored.plan_beside(weights, trust_code)
+    plan = plan_beside(weights, trust_code)
     if not (folder / "run.json").exists() and (folder / "eval" / "run.json").exists():
         folder /= "eval"  # a run with no output_dir
     run = stored.record(folder / "run.json")

@@ -23,7 +23,7 @@ import numpy as np
 
 from rankwise.core.ranks import heartbeat
 from rankwise.errors import UserError
-from rankwise.files import atomic, write_text
+from rankwise.files import atomic, default_folder, write_text
 
 MAGIC = b"RANKWISE0001"
 PREFIX = struct.Struct(f"<{len(MAGIC)}sQI")
@@ -36,12 +36,6 @@ LOCK_PATIENCE_SECONDS = 120.0
 USE_PRECISION_SECONDS = 600.0
 
 Entry = tuple[Any, list[np.ndarray]]
-
-
-def default_folder() -> Path:
-    if chosen := os.environ.get("RANKWISE_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwise"
 
 
 def _padding(position: int) -> bytes:

@@ -1,5 +1,6 @@
 """Settings of the whole process. A command keeps them; a script or an application that hosts us gets its own back."""
 
+import gc
 import time
 
 import psutil
@@ -15,6 +16,7 @@ def own() -> None:
 
     global is_ours
     is_ours = True
+    gc.freeze()  # else each full collection, and the exit, goes through all that torch and MONAI have imported
     failure.explain_uncaught_errors()
 
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rankwise.extras.kernels.layout import channels_last, in_fp32, is_eager_cpu_batch, needs_fp32
-from rankwise.extras.kernels.winograd import winograd_conv
+from rankwise.extras.kernels.winograd import winograd_by_tile, winograd_conv
 
 # For one sample with no more channels x depth x height, `conv3d` passes over oneDNN for a kernel three times slower.
 SMALLEST_FOR_ONEDNN = 20480
+LEAST_PLANE_FOR_TILES = 2000  # voxels. For fewer, reordering the weights for each tile costs more than the cache saves
 
 
 class ChannelsLastConv3d(nn.Conv3d):
@@ -57,11 +58,11 @@ def _is_fp32(x: Tensor) -> bool:
 
 
 def _point_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if len(weight) >= 8:
+    if len(weight) % 8 == 0:
         return F.linear(x, weight, bias).movedim(-1, 1)
-    # A few classes do not fill a vector, so they come out channels-first, as the loss wants them anyway.
+    # Classes do not fill whole vectors, so they come out channels-first, as the loss wants them anyway.
     y = torch.bmm(weight.expand(len(x), -1, -1), x.flatten(1, 3).mT)
-    return (y if bias is None else y + bias[:, None].to(y.dtype)).unflatten(2, x.shape[1:4])
+    return (y if bias is None else y.add_(bias[:, None].to(y.dtype))).unflatten(2, x.shape[1:4])
 
 
 def _slice_conv(x: Tensor, weight: Tensor, bias: Tensor | None, axis: int, stride: Any, padding: Any) -> Tensor:
@@ -81,7 +82,8 @@ def _cube_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int
             return _add_bias(_stacked_conv(x, weight, stride), bias)
         # On a small map, transforming the weights costs more than it saves; so does transforming a narrow one forward.
         if channels >= 8 and depth >= 8 and voxels >= 1000 and (needs_gradient or len(weight) > 8):
-            return _add_bias(winograd_conv(x, weight), bias)
+            by_tile = not needs_gradient and height * width >= LEAST_PLANE_FOR_TILES
+            return (winograd_by_tile if by_tile else winograd_conv)(x, weight, bias).movedim(-1, 1)
     if not needs_gradient:
         return torch.mkldnn_convolution(x.movedim(-1, 1), weight, bias, (1, 1, 1), stride, (1, 1, 1), 1)
     if batch == 1 and channels * depth * height <= SMALLEST_FOR_ONEDNN and voxels >= 500:

@@ -25,10 +25,10 @@ class ChannelsLastInstanceNorm3d(nn.InstanceNorm3d):
 
 
 def instance_norm(volume: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, pool: Any = None) -> Tensor:
-    x = volume.to(torch.promote_types(volume.dtype, torch.float32))
-    weight = x.new_ones(x.shape[1]) if weight is None else weight
-    bias = x.new_zeros(x.shape[1]) if bias is None else bias
-    return _InstanceNorm.apply(x, weight, bias, eps, pool).to(volume.dtype)
+    """Half precision is read and written as it is, and summed in fp32."""
+    ones = volume.new_ones(volume.shape[1], dtype=torch.promote_types(volume.dtype, torch.float32))
+    weight, bias = ones if weight is None else weight.to(ones), ones * 0 if bias is None else bias.to(ones)
+    return _InstanceNorm.apply(volume, weight, bias, eps, pool)
 
 
 def _rows(volume: Tensor) -> Tensor:
@@ -46,6 +46,19 @@ def _by_channel(results: Iterable[Sequence[Tensor]], channels: int) -> list[Tens
     return [torch.stack(parts).unflatten(1, (-1, channels)) for parts in zip(*results, strict=True)]
 
 
+def _moments(columns: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Running statistics of the type of `like` make the kernel give its results in that."""
+    return torch.batch_norm_update_stats(columns, *like.new_zeros(2, columns.shape[1]), 0)
+
+
+def _affine(rows: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:
+    """With (B, C) factors. Batch norm alone can apply fp32 to half precision in one pass."""
+    factors = zip(_along_row(scale, rows)[:, 0], _along_row(shift, rows)[:, 0], strict=True)
+    for sample, target, (slope, offset) in zip(rows, out, factors, strict=True):
+        plain = torch.zeros_like(slope), torch.ones_like(slope), False, 0, 0
+        torch.native_batch_norm(sample, slope, offset, *plain, out=(target, slope.new_empty(0), slope.new_empty(0)))
+
+
 class _InstanceNorm(torch.autograd.Function):
     """Batch norm's kernels sum down each column without a temporary copy. A channel's columns are pooled after."""
 
@@ -54,7 +67,7 @@ class _InstanceNorm(torch.autograd.Function):
         # The result must not be a view: an in-place activation on a view makes autograd copy the gradient twice.
         result, rows = torch.empty_like(x, memory_format=torch.channels_last_3d), _rows(x)
         # The kernel adds one value at a time, so a column is one voxel's depth: long runs of one value would drift.
-        columns = (torch.batch_norm_update_stats(sample.view(x.shape[2], -1), None, None, 0) for sample in rows)
+        columns = (_moments(sample.view(x.shape[2], -1), weight) for sample in rows)
         means, variances = _by_channel(columns, len(weight))
         mean = means.mean(1)
         variance = (variances + (means - mean[:, None]).square()).mean(1)
@@ -63,7 +76,7 @@ class _InstanceNorm(torch.autograd.Function):
         ctx.pool, inverse_std = pool, (variance + eps).rsqrt()
         scale = inverse_std * weight
         ctx.save_for_backward(rows, mean, inverse_std, scale)
-        torch.addcmul(_along_row(bias - mean * scale, rows), rows, _along_row(scale, rows), out=_rows(result))
+        _affine(rows, scale, bias - mean * scale, _rows(result))
         return result
 
     @staticmethod
@@ -80,8 +93,9 @@ class _InstanceNorm(torch.autograd.Function):
         voxels = grad.shape[2:].numel()
         pooled = ctx.pool.means(weight_grad / voxels, bias_grad / voxels) if ctx.pool else ()
         weight_sum, bias_sum = [part * voxels for part in pooled] or (weight_grad, bias_grad)
+        scale = scale.to(grad.dtype).to(scale.dtype)  # as it will be applied, so that the terms still cancel
         slope = -scale * inverse_std * weight_sum / voxels
         shift = -scale * bias_sum / voxels - mean * slope
-        out = torch.addcmul(_along_row(shift, rows), rows, _along_row(slope, rows), out=_rows(result))
-        out.addcmul_(grads, _along_row(scale, rows))
+        _affine(rows, slope, shift, _rows(result))
+        _rows(result).addcmul_(grads, _along_row(scale.to(grad.dtype), rows))
         return result, weight_grad.sum(0), bias_grad.sum(0), None, None

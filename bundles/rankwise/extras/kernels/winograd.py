@@ -4,7 +4,9 @@ A tile of m output planes takes m + 2 two-dimensional convolutions instead of 3m
 for Convolutional Neural Networks", whose F(m, 3) this is.
 """
 
+from collections.abc import Iterable
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -32,27 +34,48 @@ def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return inputs, kernels, np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
 
 
-def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
-    """Convolve a contiguous (B, D, H, W, C) volume, with a padding of one and no bias."""
+def _kernels(weight: Tensor, tile: int) -> list[Tensor]:
+    mixed = torch.tensordot(weight.new_tensor(_matrices(tile)[1]), weight.permute(2, 0, 3, 4, 1), dims=1)
+    return [kernel.movedim(-1, 1) for kernel in mixed]
+
+
+def _products(planes: Iterable[Tensor], kernels: list[Tensor], bias: Tensor | None) -> list[Tensor]:
+    """Every output plane has the product at the point 1 once, so that one brings the bias."""
+    return [
+        channels_last(F.conv2d(plane.movedim(-1, 1), kernel, bias if index == POINTS.index(1) else None, padding=1))
+        for index, (plane, kernel) in enumerate(zip(planes, kernels, strict=True))
+    ]
+
+
+def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve a contiguous (B, D, H, W, C) volume, with a padding of one."""
     depth = x.shape[1]
     tile = min(TILES, key=lambda m: (depth % m > 0, -(-depth // m) * (m + 2)))  # padding costs two copies
     padded = F.pad(x, (0, 0, 0, 0, 0, 0, 0, -depth % tile)) if depth % tile else x
-    kernels = torch.tensordot(weight.new_tensor(_matrices(tile)[1]), weight.permute(2, 0, 3, 4, 1), dims=1)
-    products = (
-        channels_last(F.conv2d(planes.movedim(-1, 1), kernel.movedim(-1, 1), padding=1))
-        for planes, kernel in zip(_Input.apply(padded, tile), kernels, strict=True)
-    )
-    result = _Output.apply(len(x), *products)
+    result = _Output.apply(len(x), *_products(_Input.apply(padded, tile), _kernels(weight, tile), bias))
     return result[:, :depth].contiguous() if depth % tile else result
+
+
+def winograd_by_tile(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same without gradients, a tile at a time: that stays in the processor's cache, and takes no memory."""
+    depth, tile = x.shape[1], TILES[0]
+    inputs, _, outputs = map(x.new_tensor, _matrices(tile))
+    kernels, result = _kernels(weight, tile), x.new_empty(*x.shape[:-1], len(weight))
+    for sample, start in product(range(len(x)), range(0, depth, tile)):
+        low, high = max(start - 1, 0), min(start + tile + 1, depth)
+        planes = inputs[:, low - start + 1 : high - start + 1] @ x[sample, low:high].flatten(1)
+        products = torch.cat(_products(planes.view(-1, 1, *x.shape[2:]), kernels, bias))
+        target = result[sample, start : start + tile].flatten(1)
+        torch.mm(outputs[: len(target)], products.flatten(1), out=target)
+    return result
 
 
 def _spread(matrix: Tensor, volume: Tensor) -> Tensor:
     """Mix each tile of a (B, D, H, W, C) volume into m + 2 planes: (m + 2, B * D / m, H, W, C)."""
     tiles = volume.reshape(-1, matrix.shape[1], volume.shape[2:].numel())
     planes = volume.new_empty(len(matrix), len(tiles), *volume.shape[2:])
-    # `mm` writes strided rows directly, where `bmm` would need a second pass to sort the planes.
     for tile, out in zip(tiles, planes.flatten(2).unbind(1), strict=True):
-        torch.mm(matrix, tile, out=out)
+        out.copy_(matrix @ tile)  # into rows that lie far apart, `mm` itself can take ten times as long
     return planes
 
 

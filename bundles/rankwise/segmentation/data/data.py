@@ -25,6 +25,7 @@ from rankwise.segmentation.data import (
     seen,
     splits,
     studies,
+    unlabelled,
 )
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.listing import Case, Listing, Problem, check_count
@@ -143,8 +144,8 @@ class Data:
             listing.description = {**listing.description, "channel_names": options.modality}
         if listing.columns and not self._began_without_names():
             brats.follow_columns(listing)
-        if isinstance(unlabelled := listing.description.get("unlabelled"), list):  # in imagesTs, but no test cases
-            listing.tests = [case for case in listing.tests if case.name not in unlabelled]
+        if isinstance(spare := listing.description.get("unlabelled"), list):  # in imagesTs, but no test cases
+            listing.tests = [case for case in listing.tests if case.name not in spare]
         tests = replace(listing, cases=listing.tests, problems=[])
         self._order_channels(listing)
         if self.for_inference:
@@ -233,11 +234,15 @@ class Data:
             return False
         return migrations.has_unnamed_channels(Path(self.options.output_dir), models_dir(self.options))
 
+    @property
+    def store(self) -> Store | None:
+        return None if self.options.cache_mode == "off" else Store(self.options.cache_dir)
+
     @cached_property
     def inspection(self) -> Inspection:
         """Read and check everything, and collect the problems instead of stopping at one. All ranks must ask."""
         listing = self.listing
-        store = None if self.options.cache_mode == "off" else Store(self.options.cache_dir)
+        store = self.store
         results = dict(zip((case.name for case in listing.cases), survey(listing.cases, store), strict=True))
         records = {name: result for name, result in results.items() if isinstance(result, Record)}
         unreadable = [Problem(name, result) for name, result in results.items() if isinstance(result, str)]
@@ -485,9 +490,29 @@ class Data:
         trained = self.part("train") if cases and not self.model.seen else []
         return self._only_unseen(cases or everything, trained)
 
+    @cached_property
+    def unlabelled(self) -> unlabelled.Unlabelled:
+        """The scans of that option, which are found as for prediction. All ranks must ask."""
+        if not (path := self.options.unlabelled):
+            return unlabelled.Unlabelled([], {}, None)
+        if not self.labelled:
+            raise UserError(
+                "Pre-training has no labels to spread. Leave out unlabelled, and give its scans as the data."
+            )
+        if not os.path.exists(path):
+            raise UserError(f"unlabelled is {path}, which does not exist. Pass the folder that holds the scans.")
+        source = "datalist" if Path(path).suffix.lower() in (".json", ".csv", ".tsv") else "dataset_dir"
+        options = Options(
+            **vars(self.options) | dict.fromkeys(("dataset_dir", "datalist", "output_dir")) | {source: path}
+        )
+        model = Expected(self.checked.channels, dicom=recipe.for_plan(self.listing))
+        scans = Data(options, self.kind, for_inference=True, expected=lambda: model)
+        labelled = self.listing, self.checked.records, self.part("val")
+        return unlabelled.choose(scans.listing, *labelled, self.options.group_pattern, self.store)
+
     def seen_after_training(self) -> list[str]:
-        records = self.checked.records
-        return sorted({*self.model.seen, *(records[case.name].identity for case in self.part("train"))} - {""})
+        records = [*(self.checked.records[case.name] for case in self.part("train")), *self.unlabelled.records.values()]
+        return sorted({*self.model.seen, *(record.identity for record in records)} - {""})
 
     def identity(self) -> dict[str, Any]:
         """The fold, each case's content, grid, side of the split and undrawn classes: what a resume must find."""

@@ -13,6 +13,7 @@ import numpy as np
 from rankwise import owned
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.boxed import nonzero_box
+from rankwise.filenames import SUFFIXES
 from rankwise.files import atomic
 from rankwise.reading import read_json
 from rankwise.segmentation.data import kinship, masks, survey
@@ -23,7 +24,7 @@ from rankwise.segmentation.data.recipe import Channel
 
 MOST_NEW_VALUES = 16  # a file with more is a scan that has taken the mask's place
 # Besides ours, what viewers offer when saving. 3D Slicer may keep the old suffix in front of its own.
-ENDINGS = (*masks.SUFFIXES.values(), ".nii", ".nrrd", ".mha", ".nii.seg.nrrd", ".nii.gz.seg.nrrd", ".nii.nii.gz")
+ENDINGS = (*SUFFIXES.values(), ".nii", ".nrrd", ".mha", ".nii.seg.nrrd", ".nii.gz.seg.nrrd", ".nii.nii.gz")
 
 
 @dataclass(frozen=True)

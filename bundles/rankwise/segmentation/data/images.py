@@ -31,9 +31,9 @@ from rankwise.segmentation.data.headers import Header
 from rankwise.wording import counted
 
 try:
-    from isal.igzip import GzipFile  # inflates about twice as fast
+    from isal import igzip as gzip  # at least twice as fast
 except ImportError:
-    from gzip import GzipFile  # type: ignore[assignment]
+    import gzip  # type: ignore[no-redef]
 
 ITK_READERS = {".nrrd": "Nrrd", ".nhdr": "Nrrd", ".mha": "Meta", ".mhd": "Meta"}
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -169,7 +169,7 @@ def check_size(path: object, shape: Sequence[int]) -> None:
 def _open(path: Path, files: ExitStack) -> Any:
     """Whether a file is gzipped is told by its content: browsers unpack downloads and leave the name."""
     file = files.enter_context(open(path, "rb"))  # noqa: SIM115
-    return files.enter_context(GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    return files.enter_context(gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def _truncated(path: Path, shape: Sequence[int]) -> UserError:
@@ -183,7 +183,7 @@ def _inflates_to(path: Path, size: int) -> bool:
         if int.from_bytes(file.read(), "little") == size % 2**32:
             return True
         file.seek(0)
-        with GzipFile(fileobj=file) as stream:
+        with gzip.GzipFile(fileobj=file) as stream:
             while size > 0 and (block := stream.read(2**20)):
                 size -= len(block)
     return size <= 0
@@ -212,7 +212,7 @@ def _read_nifti(path: Path, header_only: bool) -> tuple[np.ndarray, np.ndarray, 
         file_map = {name: nib.FileHolder(f"{path}.mat", file) for name, file in holders.items()}
         image = kind.from_file_map(file_map, mmap=False)
         claimed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
-        is_packed = isinstance(body, GzipFile)
+        is_packed = isinstance(body, gzip.GzipFile)
         if claimed > parts[-1].stat().st_size * (MOST_GZIP_RATIO if is_packed else 1):
             raise _truncated(path, image.shape)
         if is_packed and not header_only and not _inflates_to(parts[-1], image.dataobj.offset + claimed):

@@ -10,9 +10,9 @@ from pathlib import Path
 import nibabel as nib
 
 from rankwise import owned
+from rankwise.filenames import SUFFIXES
 
 SIGNATURE = "rankwise "
-SUFFIXES = {"nifti": ".nii.gz", "seg.nrrd": ".seg.nrrd", "dicom_seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm"}
 PROBABILITIES = "probabilities"  # their folder in output_dir
 DRAFT = ".draft"  # ends the name of a case's note among the receipts; see `drafts`
 _hidden_in: ContextVar[Path | None] = ContextVar("hidden_in", default=None)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 LENGTH = ("epochs", "steps_per_epoch")
@@ -14,14 +14,15 @@ VALIDATING_SHARE, MOST_VALIDATIONS = 0.04, 4
 
 @dataclass(frozen=True)
 class Cost:
-    """Seconds for one of the recipe's steps, for one validation, and for the caching that is still to do."""
+    """Seconds for one of the recipe's steps, for one validation, for the caching still to do, and for self-training."""
 
     step: float
     validation: float
     caching: float = 0.0
+    labelling: float = 0.0
 
     def seconds(self, steps: int) -> float:
-        return self.caching + steps * self.step + self.validation
+        return self.caching + self.labelling + steps * self.step + self.validation
 
     def steps(self, seconds: float) -> int:
         return max(0, math.floor((seconds - self.seconds(0)) / self.step))
@@ -37,6 +38,6 @@ def schedule(cost: Cost, seconds: float, most_steps: int, given: Mapping[str, An
     shortest = max(batch_scale, min(LONGEST_EPOCH, steps // FEWEST_EPOCHS))
     length = length or (max(batch_scale, steps // epochs) if epochs else shortest)
     if interval and not epochs:  # then each epoch bears its share of a validation
-        steps = min(most_steps, Cost(cost.step + cost.validation / (interval * length), cost.validation).steps(seconds))
+        steps = min(most_steps, replace(cost, step=cost.step + cost.validation / (interval * length)).steps(seconds))
     epochs = epochs or max(1, steps // length)
     return {"epochs": epochs, "steps_per_epoch": length, "val_interval": interval or math.ceil(epochs / validations)}

@@ -202,3 +202,26 @@ class Plan:
         plan = cls.load(path, trust_code)
         trust.admit(path, [], trust_code)  # whatever the weights are called
         return replace(plan, has_weights=True)
+
+
+def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
+    theirs, ours = ([plan.channels, plan.labels and plan.labels.output_names] for plan in (other, first))
+    if theirs != ours:
+        raise UserError(
+            f"{path} has the channels and outputs {theirs}, but the first checkpoint has {ours}, so the two cannot be "
+            "averaged. Use the folds of one dataset."
+        )
+    if other.preprocessing != first.preprocessing:
+        raise UserError(
+            f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
+            "be averaged. Use the folds of one dataset."
+        )
+
+
+def plan_beside(weights: Path, trust_code: bool) -> Plan:
+    if plan := Plan.beside(weights, trust_code):
+        return plan
+    raise UserError(
+        f"{weights} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
+        "bundle's inference.json."
+    )

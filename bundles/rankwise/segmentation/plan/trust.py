@@ -11,7 +11,7 @@ from pathlib import Path
 from pydoc import locate
 from typing import Any
 
-from rankwise.core.cache.entries import default_folder
+from rankwise.files import default_folder
 from rankwise.reading import read_json
 
 REMEDY = "If you trust whoever made the run, pass --trust_code true (in Python, trust_code=True)."

@@ -23,6 +23,7 @@ UNCALIBRATED = (
     "The estimated Dice is uncalibrated, and scans are not compared with the training data's, since the plan has no "
     f"record of these weights on {calibration.FEWEST_CASES} or more unseen cases. Evaluating them on as many adds one."
 )
+LOW = "the estimated Dice is low"
 UNLIKE = {
     "appearance": "the scan looks unlike the training data, in its anatomy, contrast, channels or field of view",
     "layout": "the classes lie to one another as they did in no validation case, as under a wrong orientation",
@@ -108,7 +109,7 @@ def _review(case: Mapping[str, Any], plan: Plan, records: Sequence[Record | None
     usual = [record["usual_dice"] - max(FAR_UNDER, 2 * record["dice_deviation"]) for record in known]
     flags = ["the scan is blank"] * evidence.is_blank + [text for kind, text in UNLIKE.items() if distances[kind] > 1]
     if estimate < max(LOW_DICE, fmean(usual or [0])):
-        flags.append("the estimated Dice is low" if any(row["voxels"] for row in rows) else "nothing was found")
+        flags.append(LOW if any(row["voxels"] for row in rows) else "nothing was found")
     flags += [f"{row['class']} {row['warning']}" for row in rows if row["warning"]]
     return Review(estimate, flags, any(map(calibration.is_enough, known)), rows, evidence.doubtful_voxel)
 

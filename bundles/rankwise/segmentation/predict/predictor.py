@@ -28,7 +28,7 @@ from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import storage, trust
 from rankwise.segmentation.plan.build import build_network, build_transform, check_patch_size
-from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.plan import Plan, plan_beside, refuse_other_preprocessing
 from rankwise.segmentation.predict import calibration, frames, kinds, measures, stored
 from rankwise.segmentation.predict.evidence import Witness, Witnessed
 from rankwise.segmentation.predict.inputs import item_of
@@ -127,7 +127,7 @@ class Predictor:
         if doubt := storage.doubt_about_model(plan):
             warnings.warn(doubt, stacklevel=2)
         for path, other in zip(paths, plans, strict=True):
-            stored.refuse_other_preprocessing(plan, other, path)
+            refuse_other_preprocessing(plan, other, path)
         return cls(
             plan,
             [network.to(device) for network in networks],
@@ -267,7 +267,7 @@ def _image_of(case: Mapping[str, Any]) -> Tensor:
 def _read(path: Path, settings: stored.Settings, trust_code: bool) -> tuple[Plan, nn.Module]:
     trust.admit(path, settings, trust_code)
     weights = read_weights(path)
-    plan = stored.plan_beside(path, trust_code).with_options(settings)
+    plan = plan_beside(path, trust_code).with_options(settings)
     network = build_network(plan)
     load_weights(network, weights, exact=True)
     return plan, network.eval()

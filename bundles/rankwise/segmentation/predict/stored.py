@@ -1,4 +1,7 @@
-"""Finding trained models on disk, and the settings that come with them. Nothing of a config is run."""
+"""Finding trained models on disk, and the settings that come with them. Nothing of a config is run.
+
+A launcher uses this, so it must not import torch.
+"""
 
 import re
 import tempfile
@@ -9,20 +12,16 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 
-from rankwise import migrations, schema
+from rankwise import schema
 from rankwise.archive import unpack
 from rankwise.errors import UserError
 from rankwise.reading import read_json
-from rankwise.segmentation.plan import chain
-from rankwise.segmentation.plan.plan import Plan
-from rankwise.text import quoted, unquoted
 
 Settings = dict[str, Any]
 OPTIONS = (
     *("overlap", "largest_component", "mirror_axes", "patch_size", "output_coding", "legacy_merging", "tta"),
     *("precision", "cpu_kernels", "modality"),
 )
-MIRRORING = "$@active_plan.mirror_axes if @options.tta else []"
 PARTS = ("preprocessing", "inferer", "postprocessing")
 
 
@@ -31,29 +30,6 @@ def checked(name: str, value: Any) -> Any:
     if not Draft202012Validator(spec).is_valid(value):
         raise UserError(f"{name} cannot be {value!r}. Set it to {spec['expects']}.")
     return value
-
-
-def refuse_other_preprocessing(first: Plan, other: Plan, path: object) -> None:
-    theirs, ours = ([plan.channels, plan.labels and plan.labels.output_names] for plan in (other, first))
-    if theirs != ours:
-        raise UserError(
-            f"{path} has the channels and outputs {theirs}, but the first checkpoint has {ours}, so the two cannot be "
-            "averaged. Use the folds of one dataset."
-        )
-    if other.preprocessing != first.preprocessing:
-        raise UserError(
-            f"{path} was trained with other preprocessing or classes than the first checkpoint, so the two cannot "
-            "be averaged. Use the folds of one dataset."
-        )
-
-
-def plan_beside(weights: Path, trust_code: bool) -> Plan:
-    if plan := Plan.beside(weights, trust_code):
-        return plan
-    raise UserError(
-        f"{weights} has no plan.json beside it. Copy the run's whole models/ folder. For published weights, use the "
-        "bundle's inference.json."
-    )
 
 
 def folds_in(folder: Path) -> list[Path]:
@@ -102,7 +78,9 @@ def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
     if path.is_file():
         return [path], {}
     if (path / "configs" / "inference.json").is_file():
-        return _packed(path)
+        from rankwise.segmentation.predict import packed  # imports torch
+
+        return packed.read(path)
     for weights in (path / "models" / "model.pt", path / "model.pt"):
         if weights.is_file():
             return [weights], {}
@@ -113,48 +91,3 @@ def _find(path: Path, cleanup: ExitStack) -> tuple[list[Path], Settings]:
                 raise UserError(f"{fold} is {state}, not finished. {remedy}")
         return [fold / "models" / "model_final.pt" for fold in folds], chosen_for(folds)  # as they were scored
     raise UserError(f"There is no model at {path}. Give a run's folder, a model.pt or a packed bundle.")
-
-
-def _config(file: Path) -> dict[str, Any]:
-    """With keys such as `inferer#overlap` in their places, and every option at the top."""
-    config = {name: spec.get("default") for name, spec in schema.load("options")["properties"].items()}
-    for id, value in migrations.with_todays_names(read_json(file)).items():
-        holder: Any = {"": config}
-        place: Any = ""
-        try:
-            for part in re.split("#|::", id.removeprefix("+")):
-                holder = holder[place]
-                place = int(part) if isinstance(holder, list) else part
-            if id.startswith("+"):
-                value = holder[place] + value if isinstance(value, list) else holder[place] | value
-            holder[place] = value
-        except (LookupError, TypeError, ValueError):
-            raise UserError(f"{file} sets {id}, which has no place in it. Correct that key.") from None
-    given = config["options"] if isinstance(config.get("options"), dict) else {}
-    return config | {name: value for name, value in given.items() if value != f"@{name}"}
-
-
-def _packed(root: Path) -> tuple[list[Path], Settings]:
-    config = _config(file := root / "configs" / "inference.json")
-    listed = config["checkpoint"] or "$@bundle_root + '/models/model.pt'"
-    inside = [
-        re.fullmatch(r"\$@bundle_root \+ '/([^']+)'", str(text))
-        for text in (listed if isinstance(listed, list) else [listed])
-    ]
-    if config["plan"] or not all(inside):
-        raise UserError(f"{file} names a plan or a checkpoint outside the bundle. Give the model.pt itself.")
-    for name in ("largest_component", "modality"):
-        if isinstance(config[name], str):
-            config[name] = quoted(unquoted(config[name]).split(","))
-    evaluator = config.get("evaluator")
-    if isinstance(evaluator, dict) and (axes := evaluator.get("mirror_axes", [])) != MIRRORING:
-        config |= {"tta": bool(axes), "mirror_axes": axes or config["mirror_axes"]}
-    if config["amp"] is False:
-        config["precision"] = "fp32"
-    if isinstance(config["mirror_axes"], str) and config["mirror_axes"].lower() in ("none", "null"):
-        config["mirror_axes"] = []
-    if type(config["patch_size"]) is int:
-        config["patch_size"] = [config["patch_size"]] * 3
-    settings = {name: checked(name, unquoted(config[name])) for name in OPTIONS}
-    settings |= {id: chain.of_config(config, id=id) for id in PARTS if id in config}
-    return [root / found[1] for found in inside if found], settings

@@ -72,6 +72,7 @@ class WindowLogits(Logits):
         self.axes = [windows(size, patch, self.inferer.overlap, self.inferer.placement) for size, patch in sides]
         self.depth = min(self.shape[0], self.inferer.patch_size[0] + self.most_rows)
         self.done, self.shown = 0, time.monotonic()
+        self.of_blank: dict[tuple[float, ...], torch.Tensor] = {}  # the last blank window's logits, by its values
 
     def on_host(self) -> Logits:
         logger.warning("A volume of %s does not fit on the device, so it is stitched on the host.", tuple(self.shape))
@@ -103,7 +104,7 @@ class WindowLogits(Logits):
                     rows.zero_()
                 touched, corners = end, list(itertools.product([x], ys, zs))
                 while corners:
-                    for output in self._predict(image, corners):
+                    for output in self._next(image, corners):
                         self._add(ring, output, corners.pop(0), [(0, self.shape[0]), y, z], weights)
                         self._advance()
                     heartbeat.safe_point()
@@ -117,6 +118,23 @@ class WindowLogits(Logits):
         if time.monotonic() - self.shown > LINE_SECONDS:
             self.shown, least = time.monotonic(), math.prod(map(len, self.axes))
             logger.info("This case: %d of about %d windows", self.done, max(least, self.done))
+
+    def _blank(self, corner: Sequence[int]) -> tuple[float, ...]:
+        """Each channel's value in a window that holds nothing else, as in padding. Asking a GPU would stall it."""
+        if not self.image.is_cpu:
+            return ()
+        part = self._part(self.image, corner)
+        first = part[:, :1, :1, :1]
+        is_blank = all((values == first).all() for values in (part[:, ::8, ::8, ::8], part))
+        return tuple(first.flatten().tolist()) if is_blank else ()
+
+    def _next(self, image: torch.Tensor, corners: Sequence[Sequence[int]]) -> torch.Tensor:
+        if (values := self._blank(corners[0])) in self.of_blank:
+            return self.of_blank[values]
+        logits = self._predict(image, corners)
+        if values:
+            self.of_blank = {values: logits[:1]}
+        return logits
 
     def _predict(self, image: torch.Tensor, corners: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits of the first few windows: as many as the inferer's batch, or as fit."""
@@ -144,11 +162,14 @@ class WindowLogits(Logits):
         last = first + stop - start
         return ring[:, first:last], ring[:, : max(last - self.depth, 0)]
 
+    def _part(self, image: torch.Tensor, corner: Sequence[int]) -> torch.Tensor:
+        sides = zip(corner, self.inferer.patch_size, strict=True)
+        return image[(slice(None), *(slice(max(start, 0), start + size) for start, size in sides))]
+
     def _window(self, image: torch.Tensor, corner: Sequence[int]) -> torch.Tensor:
         sides = list(zip(corner, self.inferer.patch_size, self.shape, strict=True))
-        part = image[(slice(None), *(slice(max(start, 0), start + size) for start, size, _ in sides))]
         margins = [m for start, size, end in reversed(sides) for m in (max(-start, 0), max(start + size - end, 0))]
-        return F.pad(send(part, self.device).float(), margins)
+        return F.pad(send(self._part(image, corner), self.device).float(), margins)
 
     def _add(
         self,

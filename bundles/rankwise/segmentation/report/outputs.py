@@ -9,10 +9,11 @@ import numpy as np
 
 from rankwise import owned
 from rankwise.errors import UserError
+from rankwise.filenames import SUFFIXES
 from rankwise.segmentation.data import volumes
 from rankwise.segmentation.data.images import Image, is_dicom
 from rankwise.segmentation.data.labels import Labels
-from rankwise.segmentation.data.masks import PROBABILITIES, SUFFIXES
+from rankwise.segmentation.data.masks import PROBABILITIES
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.predict.predictor import Predictor
 from rankwise.segmentation.report.predictions import origin_of, write_prediction

@@ -1,6 +1,5 @@
 """Label maps as NIfTI files that remember what they were predicted from."""
 
-import gzip
 import json
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,7 +11,7 @@ import numpy as np
 from rankwise import owned
 from rankwise.errors import UserError
 from rankwise.segmentation.data.headers import Header, to_nifti
-from rankwise.segmentation.data.images import read_volume
+from rankwise.segmentation.data.images import gzip, read_volume
 from rankwise.segmentation.data.labels import Labels
 from rankwise.segmentation.data.masks import SIGNATURE, stamp_of
 

@@ -13,7 +13,6 @@ from monai.transforms import Compose, ThreadUnsafe
 
 from rankwise.core.cache import fingerprint
 from rankwise.core.cache.datasets import SharedCacheDataset
-from rankwise.core.cache.entries import Store
 from rankwise.core.cache.partitioned import PartitionedCacheDataset
 from rankwise.core.ranks import resources, world
 from rankwise.errors import UserError, user_error_in
@@ -71,8 +70,7 @@ def confirm_surveyed(data: Data, items: Sequence[dict[str, Any]]) -> None:
     """
     names = {data.name_of(item) for item in items}
     cases = [case for case in data.listing.cases if case.name in names]
-    store = None if data.options.cache_mode == "off" else Store(data.options.cache_dir)
-    for case, now in zip(cases, survey(cases, store), strict=True):
+    for case, now in zip(cases, survey(cases, data.store), strict=True):
         before = data.checked.records[case.name]
         if isinstance(now, str):
             raise UserError(f"The case {case.name} changed while the job was running: {now}")

@@ -65,6 +65,7 @@ class PatchLoader(Loader):
         self.stages = stages
         self.annotated: np.ndarray | None = None  # (cases, outputs), where labels are partial
         self.rare: RareClasses | None = None
+        self.self_labelled: SharedCacheDataset | None = None  # every other sample is from these, once there are any
         self.patches_per_case = patches_per_case * _one_crop_each([self.preprocessing, getattr(stages, "patch", [])])
         self.batch_scale = 1
 
@@ -135,15 +136,20 @@ class PatchLoader(Loader):
 
     def names(self, step: int) -> list[str]:
         """The cases of a whole global batch. `step` counts from 0."""
-        return [name_of(self.dataset.data[self._case(step, slot)[0]]) for slot in range(self.global_batch_size)]
+        cases = (self._case(step, slot) for slot in range(self.global_batch_size))
+        return [name_of(dataset.data[index]) for dataset, index, _ in cases]
 
     def _in_batches_of(self, size: int, step: int, slot: int) -> tuple[int, int]:
         return divmod(step * self.global_batch_size + slot, size)
 
-    def _case(self, step: int, slot: int) -> tuple[int, int | None]:
-        """A sample's case, and the rare class that it was chosen for, if any."""
-        usual = self.order.case(*self._in_batches_of(self.order.global_batch_size, step, slot))
-        return self.rare.choose(usual, self._seed(step, slot), self.order) if self.rare else (usual, None)
+    def _case(self, step: int, slot: int) -> tuple[SharedCacheDataset, int, int | None]:
+        """A sample's dataset and case, and the rare class that it was chosen for, if any."""
+        place = self._in_batches_of(self.order.global_batch_size, step, slot)
+        if self.self_labelled and sum(place) % 2:
+            return self.self_labelled, derive(self._seed(step, slot), 4) % len(self.self_labelled), None
+        usual = self.order.case(*place)
+        chosen = self.rare.choose(usual, self._seed(step, slot), self.order) if self.rare else (usual, None)
+        return self.dataset, *chosen
 
     def _seed(self, step: int, slot: int) -> int:
         return derive(self.seed, *self._in_batches_of(self.plan.global_batch_size, step, slot))
@@ -151,10 +157,10 @@ class PatchLoader(Loader):
     def sample(self, step: int, slot: int) -> Sample:
         """One sample of any rank. Off the CPU, it has yet to go through the device stage."""
         seed, device, batch = self._seed(step, slot), self.job.device, self.plan.global_batch_size
-        index, rare = self._case(step, slot)
-        case = centred_on(drawn(self.dataset, index, derive(seed, 2)), rare)
-        if self.annotated is not None:
-            case = {**case, "annotated": self.annotated[index]}
+        dataset, index, rare = self._case(step, slot)
+        case = centred_on(drawn(dataset, index, derive(seed, 2)), rare)
+        if self.annotated is not None:  # a model draws all that any case has taught it
+            case = {**case, "annotated": self.annotated[index] if dataset is self.dataset else self.annotated.any(0)}
         sample = self.stages.cut(case, seed, slot % batch, batch)
         return self.stages.finish(sample, seed, device) if device.type == "cpu" else sample
 
@@ -166,6 +172,14 @@ class PatchLoader(Loader):
         return sample
 
     def steps(self, first: int, stop: int) -> Generator[list[Sample], None, None]:
+        while first < stop:
+            source = self.self_labelled
+            with closing(self._steps(first, stop)) as batches:
+                while first < stop and source is self.self_labelled:  # else what was made ahead is out of date
+                    yield next(batches)
+                    first += 1
+
+    def _steps(self, first: int, stop: int) -> Generator[list[Sample], None, None]:
         device, slots = self.job.device, self.slots
         workers = self.job.workers if slots else 0
         places = ((step, slot) for step in range(first, stop) for slot in slots)

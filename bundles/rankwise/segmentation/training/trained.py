@@ -9,9 +9,8 @@ from rankwise.errors import UserError
 from rankwise.segmentation.networks.weights import load_weights, read_weights
 from rankwise.segmentation.plan import naming
 from rankwise.segmentation.plan.build import build_network
-from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.plan import Plan, refuse_other_preprocessing
 from rankwise.segmentation.plan.planner import checkpoints, trusts
-from rankwise.segmentation.predict.stored import refuse_other_preprocessing
 from rankwise.segmentation.training.evaluator import EvaluationEvents, MaskEvaluator
 
 logger = logging.getLogger(__name__)

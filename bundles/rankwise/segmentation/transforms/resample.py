@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from scipy import ndimage
+from torch.nn.functional import embedding_bag
 
 from rankwise.core.ranks.devices import send
 from rankwise.segmentation.plan.topology import ANISOTROPY
@@ -82,6 +83,26 @@ def at(values: torch.Tensor, where: Sequence[np.ndarray], axis_orders: Sequence[
     first = values.ndim - 3
     for axis in sorted(range(3), key=lambda axis: len(where[axis]) / values.shape[first + axis]):
         values = along(values, first + axis, where[axis], axis_orders[axis])
+    return values
+
+
+def logits_at(values: torch.Tensor, where: Sequence[np.ndarray], axis_orders: Sequence[int]) -> torch.Tensor:
+    """`at` for (C, x, y, z). On a CPU, each row of the result is written once, as a weighted sum of two whole rows."""
+    if not values.is_cpu:
+        return at(values, where, axis_orders)
+    for axis in (2, 0, 1):  # the last axis has to be turned, so it goes while the slab is small
+        size, places = values.shape[axis + 1], where[axis]
+        if axis_orders[axis] == NEAREST or np.array_equal(places, np.arange(size)):
+            values = along(values, axis + 1, places, NEAREST)
+            continue
+        turned = values.mT if axis == 2 else values
+        before, after = turned.shape[: min(axis + 1, 2)], turned.shape[min(axis + 2, 3) :]
+        pairs = torch.from_numpy((np.floor(places)[:, None] + [0, 1]).clip(0, size - 1)).long()
+        rows = (size * torch.arange(before.numel())[:, None, None] + pairs).flatten(0, 1)
+        weights = values.new_tensor(np.stack([1 - places % 1, places % 1], axis=1)).repeat(before.numel(), 1)
+        mixed = embedding_bag(rows, turned.reshape(-1, after.numel()), mode="sum", per_sample_weights=weights)
+        values = mixed.view(*before, -1, *after)
+        values = values.mT if axis == 2 else values
     return values
 
 

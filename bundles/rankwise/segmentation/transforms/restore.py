@@ -76,7 +76,7 @@ def _fill(target: np.ndarray, logits: Logits, geometry: grid.Geometry, decide: C
         for xs in _split(len(target), math.ceil(len(target) / max(rows, 1))):
             x = resample.support(where[0][xs], logits.shape[0])
             local = [where[0][xs] - x[0], where[1][ys] - y[0], where[2][zs] - z[0]]
-            slab = decide(resample.at(read(*x), local, orders))
+            slab = decide(resample.logits_at(read(*x), local, orders))
             if slab.device.type == "cpu":
                 target[xs, ys, zs] = slab.numpy()
             else:

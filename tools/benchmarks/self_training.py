@@ -1,0 +1,63 @@
+"""Eight labelled ACDC cases with the rest unlabelled, against the eight alone: `python -m benchmarks.self_training`.
+
+Each seed draws eight of the fold's training cases, of as many patients. Both sides train for the same steps, on one
+core each, and are scored on the fold's validation cases. Make choices on another `--fold` than the one that you quote.
+"""
+
+import argparse
+import json
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import short_runs, workspace
+from benchmarks.processes import measured, usable_cores
+from rankwise.reading import read_json
+from rankwise.segmentation.report.run import Run
+from rankwise_tools import catalogue
+from rankwise_tools.running.launch import bundle_command
+
+LABELLED_CASES = 8
+
+
+def _dice(folder: Path, core: int, options: dict[str, Any]) -> float:
+    command = bundle_command(catalogue.config_files("dynunet_ddp", quick=True), {**options, "output_dir": folder})
+    measured(["taskset", "--cpu-list", core, *command])
+    return round(Run(folder).validations[-1]["mean_dice"], 4)
+
+
+def one_seed(folder: Path, fold: int, seed: int, steps: int) -> list[float]:
+    """Without the unlabelled cases, and with them."""
+    data, random = workspace.public("ACDC").absolute(), np.random.RandomState(seed)
+    split = read_json(data / "splits_final.json")[fold]
+    patients = {name.partition("_")[0]: name for name in random.permutation(split["train"]).tolist()}
+    labelled = [*patients.values()][:LABELLED_CASES]
+    rest = [name for name in split["train"] if name not in labelled]
+    few = short_runs.write_datalist(folder / "few.json", labelled, split["val"], channel="_0000")
+    (scans := folder / f"scans_{seed}").mkdir()
+    for name in rest:
+        (scans / f"{name}_0000.nii.gz").symlink_to(data / "imagesTr" / f"{name}_0000.nii.gz")
+    options = {"dataset_dir": data, "datalist": few, "cache_dir": workspace.folder() / "cache", "seed": seed}
+    options |= {"gpu_memory_gb": 0.25, "epochs": steps // 25, "val_interval": steps}
+    sides = {"alone": options, "both": {**options, "unlabelled": scans}}
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_dice, [folder / f"{side}_{seed}" for side in sides], usable_cores() * 2, sides.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.self_training", description=__doc__)
+    parser.add_argument("--fold", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=600)
+    given = parser.parse_args()
+    with workspace.scratch() as folder:
+        alone, both = zip(*(one_seed(folder, given.fold, seed, given.steps) for seed in given.seeds), strict=True)
+    gain = round(statistics.mean(both) - statistics.mean(alone), 4)
+    print(json.dumps({"alone": alone, "with_unlabelled": both, "gain": gain}))
+
+
+if __name__ == "__main__":
+    main()
