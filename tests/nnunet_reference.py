@@ -1,5 +1,6 @@
 """Training small models with nnU-Net itself, and predicting with them. This module runs in nnU-Net's environment."""
 
+import copy
 import json
 import multiprocessing
 import os
@@ -30,6 +31,9 @@ def train(raw, results, configurations, folds=(0,), steps=150, residual=False, m
     planner = residual_encoder_unet_planners.nnUNetPlannerResEncM if residual else ExperimentPlanner
     planned = api.plan_experiment_dataset(number, planner)[0]
     for name, changes in configurations.items():
+        if name not in planned["configurations"]:  # small cases get no cascade
+            own = {"data_identifier": f"nnUNetPlans_{name}"}
+            planned["configurations"][name] = copy.deepcopy(planned["configurations"]["3d_fullres"]) | own
         _shrink(planned["configurations"][name], residual, **changes)
     (work / raw.name / f"{planned['plans_name']}.json").write_text(json.dumps(planned))
     api.preprocess_dataset(number, planned["plans_name"], list(configurations), [1])
@@ -39,6 +43,11 @@ def train(raw, results, configurations, folds=(0,), steps=150, residual=False, m
         for fold in folds:
             trainer = nnUNetTrainer({**planned, "continue_training": False}, name, fold, description, DEVICE)
             _run(trainer, steps)
+            if trainer.configuration_manager.next_stage_names:  # it leaves its masks for that stage
+                trainer.do_split = lambda own=trainer: (
+                    [own.dataset_class.get_identifiers(own.preprocessed_dataset_folder)] * 2
+                )
+                trainer.perform_actual_validation()
             if mirror_axes:
                 trainer.inference_allowed_mirroring_axes = tuple(mirror_axes)
                 trainer.save_checkpoint(f"{trainer.output_folder}/checkpoint_final.pth")
@@ -76,7 +85,10 @@ def predict(model, images, output, folds, mirror):
     predictor = nnUNetPredictor(use_mirroring=mirror, device=DEVICE, allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(model, folds)
     os.makedirs(output, exist_ok=True)
-    predictor.predict_from_files_sequential(images, output)
+    masks = None
+    if previous := predictor.configuration_manager.previous_stage_name:
+        predict(f"{model.rpartition('__')[0]}__{previous}", images, masks := f"{output}/first_stage", folds, mirror)
+    predictor.predict_from_files_sequential(images, output, folder_with_segs_from_prev_stage=masks)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ TRAINING_CASES = 5
 PLAIN = "Dataset001_Thick/nnUNetTrainer__nnUNetPlans__3d_fullres"
 SLICES = "Dataset001_Thick/nnUNetTrainer__nnUNetPlans__2d"
 RESIDUAL = "Dataset002_Regions/nnUNetTrainer__nnUNetResEncUNetMPlans__3d_fullres"
+CASCADE = "Dataset003_Cascade/nnUNetTrainer__nnUNetPlans__3d_cascade_fullres"
 # By the name of the masks' folder: the model, its folds, and whether it mirrors.
 MASKS = {
     "plain": (PLAIN, [0], False),
@@ -29,6 +30,8 @@ MASKS = {
     "slices_mirrored": (SLICES, [0], True),
     "residual": (RESIDUAL, [0], False),
     "residual_mirrored": (RESIDUAL, [0], True),
+    "cascade": (CASCADE, [0], False),
+    "cascade_of_two_folds_mirrored": (CASCADE, [0, 1], True),
 }
 # Shape, spacing and storage order. The first dataset's slices lie across y, so nnU-Net transposes its axes.
 THICK = [((30, 9, 27), (1.0, 5.0, 1.1), "LPS")] * TRAINING_CASES + [
@@ -74,6 +77,13 @@ def trainings(folder):
     plane |= {"strides": [[1, 1], [2, 2], [2, 1]], "kernels": [[3, 3], [3, 1], [3, 3]]}
     yield {**thick, "configurations": {"3d_fullres": volume}, "folds": [0, 1]}
     yield {**thick, "configurations": {"2d": plane}}
+    volume = volume | {"use_mask_for_norm": [False, False]}  # see `plans.cascade`
+    coarse = volume | {"spacing": [5.0, 1.9, 1.7], "patch_size": [8, 12, 12], "next_stage": "3d_cascade_fullres"}
+    stages = {"3d_lowres": coarse, "3d_cascade_fullres": volume | {"previous_stage": "3d_lowres"}}
+    cascade = write_dataset(
+        folder, "Dataset003_Cascade", THICK, {"channel_names": {"0": "CT", "1": "T2"}, "labels": labels}
+    )
+    yield {**cascade, "configurations": stages, "folds": [0, 1]}
     description = {
         "channel_names": {"0": "T1", "1": "rescale_to_0_1", "2": "rgb_to_0_1"},
         "labels": {"background": 0, "organ": [1, 2], "lesion": 2, "ignore": 3},

@@ -23,6 +23,7 @@ _NAMES = {
     "core.handlers.profiler": "Profiler",
     "core.handlers.progress": "ProgressLogger",
     "core.handlers.stopper": "Stopper",
+    "segmentation.networks.cascade": "Cascade",
     "segmentation.networks.swin": "SwinUNETR",
     "segmentation.networks.unet": "NnUNet",
     "segmentation.plan.build": "build_network",
@@ -52,7 +53,7 @@ _NAMES = {
     "segmentation.training.weights": "ModelSaver PretrainedLoader",
     "segmentation.transforms.intensity": "KeepZerosd LabelsToRegionsd NormalizePatchd RandBlurd RandBrightnessd "
     "RandContrastd RandGammad RandLowResolutiond RandNoised RandScaled RandShiftd",
-    "segmentation.transforms.nnunet": "NnUNetResampled",
+    "segmentation.transforms.nnunet": "CoarseCopyd NnUNetResampled",
     "segmentation.transforms.patch": "RandPatchd RandQuarterTurnd",
     "segmentation.transforms.preprocess": "Compactd CropToNonzerod LoadCased Normalized Resampled",
     "segmentation.transforms.restore": "KeepLargestComponentd Restored",

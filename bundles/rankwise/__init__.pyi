@@ -35,6 +35,7 @@ from rankwise.extras.pretraining.masked import RandHideBlocksd as RandHideBlocks
 from rankwise.extras.pretraining.network import PretrainingLoss as PretrainingLoss
 from rankwise.extras.pretraining.network import SwinPretrainer as SwinPretrainer
 from rankwise.extras.pretraining.views import RandViewsd as RandViewsd
+from rankwise.segmentation.networks.cascade import Cascade as Cascade
 from rankwise.segmentation.networks.swin import SwinUNETR as SwinUNETR
 from rankwise.segmentation.networks.unet import NnUNet as NnUNet
 from rankwise.segmentation.plan.build import build_network as build_network
@@ -77,6 +78,7 @@ from rankwise.segmentation.transforms.intensity import RandLowResolutiond as Ran
 from rankwise.segmentation.transforms.intensity import RandNoised as RandNoised
 from rankwise.segmentation.transforms.intensity import RandScaled as RandScaled
 from rankwise.segmentation.transforms.intensity import RandShiftd as RandShiftd
+from rankwise.segmentation.transforms.nnunet import CoarseCopyd as CoarseCopyd
 from rankwise.segmentation.transforms.nnunet import NnUNetResampled as NnUNetResampled
 from rankwise.segmentation.transforms.patch import RandPatchd as RandPatchd
 from rankwise.segmentation.transforms.patch import RandQuarterTurnd as RandQuarterTurnd

@@ -23,7 +23,7 @@ from rankwise_tools.data import phantoms
 from rankwise_tools.importing.command import PLAIN_TRAINER, import_model
 from rankwise_tools.importing.plans import read_plan
 from rankwise_tools.sharing.pack import pack
-from record_nnunet_models import FILE, MASKS, PLAIN, RESIDUAL, SLICES
+from record_nnunet_models import CASCADE, FILE, MASKS, PLAIN, RESIDUAL, SLICES
 
 LEAST_AGREEMENT = 0.995
 KEEP_LARGEST = "remove_all_but_largest_component_from_segmentation"
@@ -88,6 +88,33 @@ def test_masks_equal_nnunets(masks, recorded, tmp_path):
     model, folds, mirror = MASKS[masks]
     run = imported(recorded / "results" / model, tmp_path / "run", folds=",".join(map(str, folds)))
     assert_predicts(Predictor.load(run, "cpu", "fp32", tta=mirror), recorded, masks)
+
+
+def test_a_cascade_predicts_and_is_scored_by_the_commands_and_refuses_the_rest(recorded, tmp_path):
+    run, data = imported(recorded / "results" / CASCADE, tmp_path / "run", folds="0"), tmp_path / "data"
+    weights, images = run / "models/model.pt", recorded / "images/Dataset003_Cascade"
+    harness.start("inference", images, tmp_path / "masks", checkpoint=weights, precision="fp32").succeed()
+    assert_agrees(tmp_path / "masks/case5.nii.gz", recorded / "masks/cascade/case5.nii.gz")
+    shutil.copytree(images, data / "imagesTr")
+    shutil.copytree(recorded / "masks/cascade", data / "labelsTr")
+    shutil.copy(recorded / "results" / CASCADE / "dataset.json", data)
+    harness.start("evaluate", data, tmp_path / "scores", checkpoint=weights, precision="fp32").succeed()
+    assert harness.records(tmp_path / "scores", "validation")[-1]["dice"]["organ"] > 0.995
+    assert "cascade cannot be trained" in harness.train(data, tmp_path / "tuned", pretrained=weights).wait().error
+    with pytest.raises(UserError, match="cascade cannot be packed"):
+        pack(str(run), str(tmp_path / "cascade.zip"))
+    with pytest.raises(UserError, match="needs its first stage's mask"):
+        Predictor.load(run, "cpu").networks[0](torch.zeros(1, 2, 16, 8, 20))
+
+
+def test_a_cascade_needs_the_same_fold_of_a_first_stage_that_fits(recorded, tmp_path):
+    model = shutil.copytree((recorded / "results" / CASCADE).parent, tmp_path / "both") / Path(CASCADE).name
+    shutil.rmtree((first := next(model.parent.glob("*lowres"))) / "fold_1")
+    with pytest.raises(UserError, match=r"needs its first stage beside it: .*3d_lowres/fold_1/checkpoint_final"):
+        imported(model, tmp_path / "run")
+    edit(first / "plans.json", lambda plans: plans["configurations"]["3d_lowres"].update(use_mask_for_norm=[True] * 2))
+    with pytest.raises(UserError, match="stages differ in their normalization"):
+        imported(model, tmp_path / "run", folds="0")
 
 
 def test_only_an_imported_plan_has_the_format_that_earlier_releases_refuse(model, tmp_path):
@@ -184,7 +211,6 @@ FAULTS = {
     ),
     "not finite": in_weights("decoder.seg_layers.1.bias", torch.full((3,), torch.nan)),
     "holds a Python object": lambda model: edit_checkpoint(model, lambda saved: saved.update(logging=Path())),
-    "3d_fullres is a cascade": in_configuration(previous_stage="3d_lowres"),
     "this.Network is a custom": in_configuration(
         architecture={"network_class_name": "this.Network", "arch_kwargs": {}}
     ),

@@ -119,24 +119,40 @@ def _read(folder: Path, checkpoints: Mapping[str, Path], wanted: str | None) -> 
     """The plan, and each fold's weights as the content of a file."""
     weights: Files = {}
     for fold, path in checkpoints.items():
-        saved, shown = unpickle(path), f"{path.parent.name}/{path.name}"
-        if not (isinstance(saved, dict) and isinstance(saved.get("network_weights"), Mapping)):
-            raise UserError(f"{path} has no network_weights, so it is no checkpoint of nnU-Net version 2.")
-        arguments = saved["init_args"] if isinstance(saved.get("init_args"), dict) else {}
-        name = str(arguments.get("configuration") or folder.name.rpartition("__")[2])
-        trainer = str(saved.get("trainer_name", "nnUNetTrainer"))
-        if wanted and wanted != name and not folder.as_posix().endswith((f"/{wanted}", f"__{wanted}")):
-            raise UserError(f"The model has no configuration {wanted}, only {name}. Leave --configuration out.")
-        own, axes = plans.read_plan(folder, name, saved.get("inference_allowed_mirroring_axes"))
-        own = replace(own, imported={**(own.imported or {}), "trainer": trainer})
+        own, state, previous = _read_stage(path, wanted)
+        if previous:
+            first = folder.with_name(f"{folder.name.rpartition('__')[0]}__{previous}") / path.relative_to(folder)
+            if not first.is_file():
+                place = first.relative_to(folder.parent)
+                raise UserError(f"{folder.name} is a cascade, and needs its first stage beside it: {place}.")
+            coarse, coarse_state, earlier = _read_stage(first, previous)
+            if earlier:
+                raise UserError(f"{folder.name} is a cascade of more than two stages, which cannot be imported.")
+            own, stages = plans.cascade(coarse, own), {"coarse": coarse_state, "fine": state}
+            state = {f"{stage}.{key}": tensor for stage in stages for key, tensor in stages[stage].items()}
         if not weights:
             plan = own
         elif own != plan:
+            shown = path.relative_to(folder)
             raise UserError(f"{shown} is of another trainer or configuration than the first fold. Choose with --folds.")
-        _refuse_other_plans(folder, arguments.get("plans"), shown)
-        state = networks.convert(saved["network_weights"], plan.network, axes, f"{shown} (trainer {trainer})")
         weights[fold] = serialise(state)
     return plan, weights
+
+
+def _read_stage(path: Path, wanted: str | None) -> tuple[Plan, dict[str, Any], str | None]:
+    """A checkpoint's plan and tensors, and the configuration whose masks it takes, if any."""
+    saved, folder, shown = unpickle(path), path.parent.parent, f"{path.parent.name}/{path.name}"
+    if not (isinstance(saved, dict) and isinstance(saved.get("network_weights"), Mapping)):
+        raise UserError(f"{path} has no network_weights, so it is no checkpoint of nnU-Net version 2.")
+    arguments = saved["init_args"] if isinstance(saved.get("init_args"), dict) else {}
+    name = str(arguments.get("configuration") or folder.name.rpartition("__")[2])
+    trainer = str(saved.get("trainer_name", "nnUNetTrainer"))
+    if wanted and wanted != name and not folder.as_posix().endswith((f"/{wanted}", f"__{wanted}")):
+        raise UserError(f"The model has no configuration {wanted}, only {name}. Leave --configuration out.")
+    plan, axes, previous = plans.read_plan(folder, name, saved.get("inference_allowed_mirroring_axes"))
+    _refuse_other_plans(folder, arguments.get("plans"), shown)
+    state = networks.convert(saved["network_weights"], plan.network, axes, f"{shown} (trainer {trainer})")
+    return replace(plan, imported={**(plan.imported or {}), "trainer": trainer}), state, previous
 
 
 def _refuse_other_plans(folder: Path, trained_with: Any, shown: str) -> None:

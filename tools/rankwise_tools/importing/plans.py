@@ -7,6 +7,7 @@ five models into `total`, and may crop with a coarse model.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,6 @@ def _configuration(plans: Mapping[str, Any], name: str) -> dict[str, Any]:
             raise ValueError(f"the configuration {name} inherits from itself")
         seen.append(name)
         merged, name = every[name] | merged, every[name].get("inherits_from")
-    if previous := merged.get("previous_stage"):
-        raise UserError(f"{seen[0]} is a cascade, which cannot be imported. Import {previous} or 3d_fullres instead.")
     _known("preprocessor", merged.get("preprocessor_name", "DefaultPreprocessor"), {"DefaultPreprocessor": None})
     return merged
 
@@ -136,8 +135,11 @@ def _dataset(path: Path) -> tuple[list[str], Labels, dict[str, Any]]:
         return channels, labels, {"cases": dataset.get("numTraining"), "dataset": about}
 
 
-def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.Axes]:
-    """The plan of the configuration `name`. Its orientation is RAS, or `unknown` where the reader turns nothing."""
+def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.Axes, str | None]:
+    """The plan of the configuration `name`, and the stage before it, if it is part of a cascade.
+
+    The plan's orientation is RAS, or `unknown` where the reader turns nothing.
+    """
     channels, labels, about = _dataset(model / "dataset.json")
     with reading(model / "plans.json") as plans:
         configuration, reader = _configuration(plans, name), plans["image_reader_writer"]
@@ -154,6 +156,8 @@ def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.
         load, normalize, _, compact = chain.stock(BUNDLE) or []
         spacing, patch = [float(side) for side in configuration["spacing"]], configuration["patch_size"]
         median = plans.get("original_median_spacing_after_transp")
+        previous = configuration.get("previous_stage")
+        inputs = len(channels) + (len(labels.values) - 1 if previous else 0)
         is_flat = axes.dimensions == 2 or max(patch) / patch[0] > ANISOTROPY
         plan = Plan(
             bundle=BUNDLE,
@@ -165,7 +169,7 @@ def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.
             normalization=normalization,
             patch_size=axes.turned(patch),
             global_batch_size=configuration.get("batch_size", 2),
-            network=networks.describe(configuration, axes, len(channels), labels.outputs),
+            network=networks.describe(configuration, axes, inputs, labels.outputs),
             batch_dice=bool(configuration.get("batch_dice")),
             mirror_axes=sorted({axes.ours(axis) for axis in mirror_axes or ()}),
             thick_axis=2 - axes.transpose[0] if is_flat else None,
@@ -178,4 +182,20 @@ def read_plan(model: Path, name: str, mirror_axes: Any) -> tuple[Plan, networks.
             imported={"tool": "nnU-Net", "configuration": name, "reader_turns": turns, "dataset": about["dataset"]},
         )
         networks.skeleton(plan.network).check_patch_size(plan.patch_size)
-    return plan, axes
+    return plan, axes, previous
+
+
+def cascade(coarse: Plan, fine: Plan) -> Plan:
+    """Both stages get the same normalised image.
+
+    Under a masked z-score, nnU-Net's second stage also counts as body what the first has found outside of it, where
+    all channels are 0. Masks can then differ.
+    """
+    for name in ("channels", "labels", "orientation", "normalization", "mirror_axes"):
+        if getattr(coarse, name) != getattr(fine, name):
+            raise UserError(f"The cascade's stages differ in their {name}, so they cannot be imported as one model.")
+    assert coarse.chain and fine.chain
+    resampled = coarse.chain[2] | {"spacing": coarse.spacing, "interpolation": coarse.interpolation}
+    stages = {"coarse": coarse.network, "fine": fine.network, "coarse_patch_size": coarse.patch_size}
+    steps = [*fine.chain[:2], {"_target_": "rankwise.CoarseCopyd", "transform": resampled}, *fine.chain[2:]]
+    return replace(fine, network={"_target_": "rankwise.Cascade", **stages}, chain=steps)

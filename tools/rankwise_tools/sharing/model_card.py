@@ -169,6 +169,8 @@ def _terms_of_use(terms: Terms, models: Sequence[Trained]) -> Iterator[str]:
         shown = lines if len(terms.text) <= MOST_QUOTED_CHARACTERS else lines[:5]
         yield f"`{PACKED}` {'says' if shown == lines else 'begins'}:"
         yield "\n".join(f"> {_markdown(line)}".rstrip() for line in shown)
+    if models[0].options.get("unlabelled"):
+        yield "The model also trained on its own masks of unlabelled scans, whose terms apply as well."
     if models[0].options.get("pretrained"):
         yield "Training began from another model's weights, whose terms apply as well."
 

@@ -98,6 +98,7 @@ def _read(folder: Path, weights: Path, trust_code: bool) -> Trained:
     if not weights.is_file():
         raise UserError(f"There is no {weights}. Give the output_dir of a training run or a finished cross-validation.")
     plan = plan_beside(weights, trust_code)
+    plan.refuse_cascade("packed or exported")
     if not (folder / "run.json").exists() and (folder / "eval" / "run.json").exists():
         folder /= "eval"  # a run with no output_dir
     run = stored.record(folder / "run.json")

@@ -121,6 +121,10 @@ class Plan:
         chain = self.chain or chains.stock(self.bundle)
         return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
 
+    def refuse_cascade(self, what: str) -> None:
+        if self.network["_target_"] == "rankwise.Cascade":
+            raise UserError(f"An imported cascade cannot be {what}. Import its 3d_lowres or 3d_fullres for that.")
+
     def with_network(self, **arguments: Any) -> "Plan":
         return replace(self, network={**self.network, **arguments})
 

@@ -143,6 +143,8 @@ class Planner:
         options = self.options
         inputs = resuming.inputs_of(options, self.rules, self.data.checked)
         source = Plan.beside(options.pretrained, trusts(options, options.pretrained)) if options.pretrained else None
+        for given in filter(None, (source, options.plan and self._stored())):
+            given.refuse_cascade("trained")
         may_resume = options.output_dir and options.resume != "never" and self.data.given[0] is None
         saved = resuming.saved_plan(options) if may_resume else None
         if options.plan:

@@ -23,6 +23,7 @@ from rankwise.core.ranks.devices import autocast
 from rankwise.errors import UserError, user_error_in
 from rankwise.limits import memory_for
 from rankwise.segmentation.data.headers import to_nifti
+from rankwise.segmentation.networks.cascade import Cascade
 from rankwise.segmentation.networks.heads import heads_of
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.networks.weights import load_weights, read_weights
@@ -36,6 +37,7 @@ from rankwise.segmentation.predict.postprocessing import Postprocessing
 from rankwise.segmentation.predict.preprocessing import Preprocessing
 from rankwise.segmentation.predict.windows import SLICES_AT_ONCE, SlidingWindow, usual_batch_size
 from rankwise.segmentation.transforms.logits import Logits, WholeLogits
+from rankwise.segmentation.transforms.nnunet import on_network_grid
 from rankwise.segmentation.transforms.restore import KeepLargestComponentd, Restored
 
 Model = str | os.PathLike
@@ -93,6 +95,12 @@ class Predictor:
             check_patch_size(network, plan.patch_size)
             use_cpu_kernels(network, device, cpu_kernels)
         self.records = list(records) or [None] * len(self.networks)
+        self.first_stage = None
+        if cascades := [network for network in self.networks if isinstance(network, Cascade)]:
+            patch = cascades[0].coarse_patch_size
+            windows = SlidingWindow.from_plan(plan, patch_size=patch, overlap=getattr(inferer, "overlap", 0.5))
+            parts = [cascade.coarse for cascade in cascades], preprocessing, windows, [], device, precision, mirror_axes
+            self.first_stage = Predictor(replace(plan, patch_size=patch), *parts, cpu_kernels=cpu_kernels)
 
     @classmethod
     def load(
@@ -180,7 +188,7 @@ class Predictor:
         image, answer = kinds.taken(image, affine, self.plan.in_channels, cine)
         with self._working():
             case = self._preprocess(image, cine, series)
-            parts = [self._probabilities(frame, self._logits(_image_of(frame))) for frame in case.get("frames", [case])]
+            parts = [self._probabilities(frame, self._logits(frame)) for frame in case.get("frames", [case])]
         if doubt := measures.doubt_about_header(case["geometry"], self.plan):
             warnings.warn(f"{case['source']['name']}: {doubt}.", stacklevel=2)
         values = np.stack(parts, axis=3) if "frames" in case else parts[0]
@@ -209,7 +217,7 @@ class Predictor:
             if "frames" in case:
                 return frames.joined(case, [self.segment(frame, probabilities) for frame in case["frames"]])
             image, witness, more = _image_of(case), Witness(self.labels, self.networks), {}
-            logits: Any = Witnessed(self._logits(image, witness), witness)
+            logits: Any = Witnessed(self._logits(case, witness), witness)
             if probabilities:
                 logits = logits.whole()
                 more["probabilities"] = self._probabilities(case, logits)
@@ -225,8 +233,12 @@ class Predictor:
             values = self.labels.of_brats(self.output_coding).to_values(self.labels.to_indices(values))
         return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
 
-    def _logits(self, image: Tensor, witness: Witness | None = None) -> Logits:
-        average = partial(self._average, witness=witness)
+    def _logits(self, case: Mapping[str, Any], witness: Witness | None = None) -> Logits:
+        image, average = _image_of(case), partial(self._average, witness=witness)
+        if first := self.first_stage:
+            values = Restored(self.labels)({**case["coarse"], "pred": first._logits(case["coarse"])})["pred"]
+            found = on_network_grid(self.labels.to_indices(values), case["geometry"], image.shape[1:])
+            image = torch.cat([image, torch.from_numpy(found)[None]])
         if isinstance(self.inferer, SlidingWindow):
             return self.inferer.lazily(image, average, self.device)
         logits = self.inferer(image[None].to(self.device, torch.float32, copy=True), average)[0]

@@ -1,11 +1,12 @@
 """Resampling for imported models, which agrees with nnU-Net's down to its rounding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from monai.transforms import Transform
 
 from rankwise.segmentation.data import headers, images
 from rankwise.segmentation.transforms import grid, resample
@@ -65,6 +66,25 @@ class NnUNetResampled(Resampled):
                 values = _stretched(values, axis, shape[axis], self.order)
         across = tuple(axis for axis in range(3) if axis != thick)
         return np.asarray(values.numpy().clip(channel.min(across, keepdims=True), channel.max(across, keepdims=True)))
+
+
+class CoarseCopyd(Transform):
+    """Adds `coarse`: the image and its geometry as `transform` leaves them, for a cascade's first stage."""
+
+    def __init__(self, transform: Resampled) -> None:
+        self.transform = transform
+
+    def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        return {**data, "coarse": self.transform({key: data[key] for key in ("image", "geometry")})}
+
+
+def on_network_grid(mask: np.ndarray, geometry: grid.Geometry, shape: Sequence[int]) -> np.ndarray:
+    """Label indices on the grid of a case's file, as nnU-Net resamples them for the next stage."""
+    turned = images.Volume(mask[None], np.array(geometry["affine"])).oriented(geometry["orientation"]).array[0]
+    mask, thick = grid.view(turned, geometry), geometry["thick_axis"]
+    if thick is not None:
+        mask = mask.take(resample.nearest_slices(mask.shape[thick], shape[thick], geometry["slices_by"]), thick)
+    return resample.resize_label(np.ascontiguousarray(mask), shape, [resample.LINEAR] * 3)
 
 
 def _separate_axis(source: Sequence[float], target: Sequence[float], forced: bool | None) -> int | None:
