@@ -173,7 +173,7 @@ def check_study(_):
     contours, source = (pydicom.dcmread(next(Path(name).rglob("*.dcm"))) for name in ("CONTOURS", "NEW"))
     assert (contours.Modality, contours.StudyInstanceUID) == ("RTSTRUCT", source.StudyInstanceUID)
     before, after = (json.loads(Path(run, "split.json").read_text())[0] for run in ("CV_plain/fold_0", "ROUND_2"))
-    assert after["val"] == before["val"] and {*after["train"]} == {*before["train"], "patient"}
+    assert after["val"] == before["val"] and {*after["train"]} == {*before["train"], "accepted_00001"}
     assert Path("CONTOURS/review.html").is_file()
 
 

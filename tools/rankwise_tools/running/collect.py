@@ -28,7 +28,7 @@ from rankwise_tools.terminal import as_text, typed
 RECIPE_OPTIONS = (
     *("preset", "epochs", "steps_per_epoch", "global_batch_size", "batch_scale", "patch_size", "learning_rate"),
     *("lr_interval", "warmup_share", "finetune_lr_factor", "seed", "patience", "ema_decay", "oversample_rare"),
-    *("mirror_axes", "feature_size", "unlabelled"),
+    *("mirror_axes", "feature_size"),
 )
 
 
