@@ -58,9 +58,11 @@ def _is_fp32(x: Tensor) -> bool:
 
 
 def _point_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Classes do not fill whole vectors, so they come out channels-first, as the loss and the windows want them."""
     if len(weight) % 8 == 0:
         return F.linear(x, weight, bias).movedim(-1, 1)
-    # Classes do not fill whole vectors, so they come out channels-first, as the loss wants them anyway.
+    if torch.is_grad_enabled():  # so that the gradient goes back channels-last
+        return F.linear(x, weight, bias).movedim(-1, 1).contiguous()
     y = torch.bmm(weight.expand(len(x), -1, -1), x.flatten(1, 3).mT)
     return (y if bias is None else y.add_(bias[:, None].to(y.dtype))).unflatten(2, x.shape[1:4])
 
