@@ -8,7 +8,9 @@ import argparse
 import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from queue import Queue
 from typing import Any
 
 import numpy as np
@@ -23,28 +25,30 @@ from rankwise_tools.running.launch import bundle_command
 LABELLED_CASES = 8
 
 
-def _dice(folder: Path, core: int, options: dict[str, Any]) -> float:
-    command = bundle_command(catalogue.config_files("dynunet_ddp", quick=True), {**options, "output_dir": folder})
-    measured(["taskset", "--cpu-list", core, *command])
-    return round(Run(folder).validations[-1]["mean_dice"], 4)
-
-
-def one_seed(folder: Path, fold: int, seed: int, steps: int) -> list[float]:
-    """Without the unlabelled cases, and with them."""
+def _sides(folder: Path, fold: int, seed: int, steps: int) -> list[dict[str, Any]]:
+    """The options with the unlabelled cases, and without."""
     data, random = workspace.public("ACDC").absolute(), np.random.RandomState(seed)
     split = read_json(data / "splits_final.json")[fold]
     patients = {name.partition("_")[0]: name for name in random.permutation(split["train"]).tolist()}
     labelled = [*patients.values()][:LABELLED_CASES]
-    rest = [name for name in split["train"] if name not in labelled]
-    few = short_runs.write_datalist(folder / "few.json", labelled, split["val"], channel="_0000")
     (scans := folder / f"scans_{seed}").mkdir()
-    for name in rest:
+    for name in {*split["train"]} - {*labelled}:
         (scans / f"{name}_0000.nii.gz").symlink_to(data / "imagesTr" / f"{name}_0000.nii.gz")
+    few = short_runs.write_datalist(folder / f"{seed}.json", labelled, split["val"], channel="_0000")
     options = {"dataset_dir": data, "datalist": few, "cache_dir": workspace.folder() / "cache", "seed": seed}
     options |= {"gpu_memory_gb": 0.25, "epochs": steps // 25, "val_interval": steps}
-    sides = {"alone": options, "both": {**options, "unlabelled": scans}}
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(_dice, [folder / f"{side}_{seed}" for side in sides], usable_cores() * 2, sides.values()))
+    return [{**options, "unlabelled": scans}, options]
+
+
+def _dice(options: dict[str, Any], cores: Queue[int]) -> float:
+    with workspace.scratch() as run:
+        command = bundle_command(catalogue.config_files("dynunet_ddp", quick=True), {**options, "output_dir": run})
+        core = cores.get()
+        try:
+            measured(["taskset", "--cpu-list", core, *command])
+        finally:
+            cores.put(core)
+        return round(Run(run).validations[-1]["mean_dice"], 4)
 
 
 def main() -> None:
@@ -53,8 +57,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=600)
     given = parser.parse_args()
-    with workspace.scratch() as folder:
-        alone, both = zip(*(one_seed(folder, given.fold, seed, given.steps) for seed in given.seeds), strict=True)
+    cores: Queue[int] = Queue()
+    for core in usable_cores():
+        cores.put(core)
+    with workspace.scratch() as folder, ThreadPoolExecutor(cores.qsize()) as pool:
+        runs = [side for seed in given.seeds for side in _sides(folder, given.fold, seed, given.steps)]
+        scores = list(pool.map(partial(_dice, cores=cores), runs))
+    both, alone = scores[::2], scores[1::2]
     gain = round(statistics.mean(both) - statistics.mean(alone), 4)
     print(json.dumps({"alone": alone, "with_unlabelled": both, "gain": gain}))
 

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from ignite.engine import Events
+from monai.transforms import RandFlipd
 
 import harness
 from harness import assert_same_run, losses, mishap, train
-from rankwise import UserError, read_options
+from rankwise import KeepZerosd, RandGammad, RandPatchd, Stages, UserError, read_options
 from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.data.listing import Case
 from rankwise.segmentation.data.unlabelled import _of_patients
@@ -60,6 +61,15 @@ def test_half_of_the_samples_come_from_trusted_masks_after_the_first_round(run, 
     for truth in (spare / "truth").iterdir():
         mask, label = (np.asarray(nib.load(p).dataobj) for p in (run.folder / "unlabelled/epoch_2" / truth.name, truth))
         assert (mask == label)[(mask > 0) | (label > 0)].mean() > 0.5
+
+
+def test_their_patches_get_the_recipes_augmentation_more_often():
+    patch = RandPatchd([8] * 3, rotation_prob=0.2, mirror_axes=[0])
+    stages = Stages([patch, RandFlipd("image", 0.5), len], [KeepZerosd([RandGammad(0.1, [0.7, 1.5])], [])]).oftener(2)
+    twin, flip, plain = stages.patch
+    assert (twin.rotation_prob, twin.scale_prob, twin.mirror_prob) == (pytest.approx(0.36), 0, 0.5)
+    assert (flip.prob, plain, patch.rotation_prob) == (0.5, len, 0.2)
+    assert stages.device[0].transforms[0].prob == pytest.approx(0.19)
 
 
 def test_the_model_has_seen_the_scans(run, dataset, spare, tmp_path):

@@ -29,6 +29,7 @@ from rankwise.segmentation.transforms.sample import Sample, on_device
 from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
+TRIES_WHEN_SELF_LABELLED = 6
 
 
 def drawn(dataset: SharedCacheDataset, index: int, seed: int) -> Any:
@@ -142,12 +143,22 @@ class PatchLoader(Loader):
     def _in_batches_of(self, size: int, step: int, slot: int) -> tuple[int, int]:
         return divmod(step * self.global_batch_size + slot, size)
 
+    def _is_self_labelled(self, step: int, slot: int) -> bool:
+        return bool(self.self_labelled and sum(self._in_batches_of(self.plan.global_batch_size, step, slot)) % 2)
+
+    def _stages(self, step: int, slot: int) -> Stages:
+        return self._harder if self._is_self_labelled(step, slot) else self.stages
+
+    @cached_property
+    def _harder(self) -> Stages:
+        """A network learns little from its own mask of the very image that it has labelled."""
+        return self.stages.oftener(TRIES_WHEN_SELF_LABELLED)
+
     def _case(self, step: int, slot: int) -> tuple[SharedCacheDataset, int, int | None]:
         """A sample's dataset and case, and the rare class that it was chosen for, if any."""
-        place = self._in_batches_of(self.order.global_batch_size, step, slot)
-        if self.self_labelled and sum(place) % 2:
+        if self.self_labelled and self._is_self_labelled(step, slot):
             return self.self_labelled, derive(self._seed(step, slot), 4) % len(self.self_labelled), None
-        usual = self.order.case(*place)
+        usual = self.order.case(*self._in_batches_of(self.order.global_batch_size, step, slot))
         chosen = self.rare.choose(usual, self._seed(step, slot), self.order) if self.rare else (usual, None)
         return self.dataset, *chosen
 
@@ -161,8 +172,9 @@ class PatchLoader(Loader):
         case = centred_on(drawn(dataset, index, derive(seed, 2)), rare)
         if self.annotated is not None:  # a model draws all that any case has taught it
             case = {**case, "annotated": self.annotated[index] if dataset is self.dataset else self.annotated.any(0)}
-        sample = self.stages.cut(case, seed, slot % batch, batch)
-        return self.stages.finish(sample, seed, device) if device.type == "cpu" else sample
+        stages = self._stages(step, slot)
+        sample = stages.cut(case, seed, slot % batch, batch)
+        return stages.finish(sample, seed, device) if device.type == "cpu" else sample
 
     def _make(self, place: tuple[int, int]) -> Sample:
         sample = self.sample(*place)
@@ -190,7 +202,15 @@ class PatchLoader(Loader):
                 yield from batches
                 return
             for step, samples in enumerate(_sent_ahead(batches, device), start=first):
-                yield self.stages.finish_all(samples, [self._seed(step, slot) for slot in slots], device)
+                yield self._finished(dict(zip(slots, samples, strict=True)), step)
+
+    def _finished(self, samples: dict[int, Sample], step: int) -> list[Sample]:
+        """The samples, which are given by slot, after the device stage."""
+        for stages in dict.fromkeys(self._stages(step, slot) for slot in samples):
+            own = [slot for slot in samples if self._stages(step, slot) is stages]
+            seeds = [self._seed(step, slot) for slot in own]
+            samples |= zip(own, stages.finish_all([samples[slot] for slot in own], seeds, self.job.device), strict=True)
+        return list(samples.values())
 
 
 def _sent_ahead(batches: Iterator[list[Sample]], device: torch.device) -> Iterator[list[Sample]]:

@@ -5,6 +5,7 @@ crop, mirror and turn it with the image, and warp it as they do the label. A lab
 float.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,25 @@ import torch
 from rankwise.core.cache.codec import Boxed
 from rankwise.core.ranks.seeds import derive
 from rankwise.segmentation.transforms.batched import Slot, run
+from rankwise.segmentation.transforms.intensity import KeepZerosd
 from rankwise.segmentation.transforms.sample import Sample, arrays, member, on_device, plain, stack
+
+CHANCES = ("prob", "rotation_prob", "scale_prob")
 
 
 def _tidy(sample: Sample) -> Sample:
     return {"name": sample.get("name"), **plain(arrays(sample))}
+
+
+def _oftener(transform: Any, tries: int) -> Any:
+    """Mirroring at even odds is already as varied as it can be."""
+    chances = {name: getattr(transform, name, 0) for name in CHANCES}
+    changes = {name: 1 - (1 - chance) ** tries for name, chance in chances.items() if 0 < chance < 0.5}
+    if isinstance(transform, KeepZerosd):
+        changes["transforms"] = [_oftener(inner, tries) for inner in transform.transforms]
+    if changes:
+        vars(transform := copy.copy(transform)).update(changes)
+    return transform
 
 
 class Stages:
@@ -30,6 +45,10 @@ class Stages:
     def __init__(self, patch: Sequence[Callable], device: Sequence[Callable] = ()) -> None:
         self.patch = list(patch)
         self.device = list(device)
+
+    def oftener(self, tries: int) -> "Stages":
+        """The same augmentation, in which each step has so many `tries` at its probability."""
+        return Stages(*([_oftener(step, tries) for step in stage] for stage in (self.patch, self.device)))
 
     def cut(self, case: Mapping[str, Any], seed: int, slot: int, global_batch_size: int) -> Sample:
         sample, draws = {**case, "slot": slot, "global_batch_size": global_batch_size}, Slot(seed)
