@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from benchmarks import workspace
 from benchmarks.processes import measured
@@ -24,7 +25,7 @@ def run() -> dict[str, float]:
 
     predict = [*RANKWISE, "predict", workspace.kept("models/one_case", train), min(data.glob("imagesTr/[!.]*"))]
     with workspace.scratch() as scratch:
-        commands = (
+        commands: Any = (
             [[*predict, f"--output_dir={scratch}/{n}"], [sys.executable, "-c", "import monai"]] for n in range(ROUNDS)
         )
         ours, bare = zip(*([measured(command)["seconds"] for command in pair] for pair in commands), strict=True)

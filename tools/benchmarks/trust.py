@@ -109,7 +109,7 @@ def cost(predictor: Predictor, paths: list[Path]) -> dict[str, Any]:
         mask = profile.runcall(predictor.review, path).mask
         with torch.no_grad():
             case = predictor.preprocessing({"image": [str(path)]})
-            plain = predictor.postprocessing({**case, "pred": predictor._logits(torch.as_tensor(case["image"]))})
+            plain = predictor.postprocessing({**case, "pred": predictor._logits(case)})
         are_same.append(np.array_equal(mask.dataobj, plain["pred"]))
     stats: Any = pstats.Stats(profile)
     added = sum(times[3] for (file, _, function), times in stats.stats.items() if (Path(file).name, function) in ADDED)

@@ -48,7 +48,8 @@ def _by_channel(results: Iterable[Sequence[Tensor]], channels: int) -> list[Tens
 
 def _moments(columns: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     """Running statistics of the type of `like` make the kernel give its results in that."""
-    return torch.batch_norm_update_stats(columns, *like.new_zeros(2, columns.shape[1]), 0)
+    mean, variance = like.new_zeros(2, columns.shape[1])
+    return torch.batch_norm_update_stats(columns, mean, variance, 0)
 
 
 def _affine(rows: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:

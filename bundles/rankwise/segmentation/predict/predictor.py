@@ -99,8 +99,10 @@ class Predictor:
         if cascades := [network for network in self.networks if isinstance(network, Cascade)]:
             patch = cascades[0].coarse_patch_size
             windows = SlidingWindow.from_plan(plan, patch_size=patch, overlap=getattr(inferer, "overlap", 0.5))
-            parts = [cascade.coarse for cascade in cascades], preprocessing, windows, [], device, precision, mirror_axes
-            self.first_stage = Predictor(replace(plan, patch_size=patch), *parts, cpu_kernels=cpu_kernels)
+            first, coarse = replace(plan, patch_size=patch), [cascade.coarse for cascade in cascades]
+            self.first_stage = Predictor(
+                first, coarse, preprocessing, windows, None, device, precision, mirror_axes, cpu_kernels=cpu_kernels
+            )
 
     @classmethod
     def load(

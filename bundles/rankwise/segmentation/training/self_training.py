@@ -108,8 +108,10 @@ class SelfTraining:
         cases.prepare()
         world.share_weights(network)
         cleaning = [KeepLargestComponentd(plan.labels, world.from_leader(self._in_one_piece))]
-        parts = cases.preprocessing, self.validator.inferer, cleaning, job.device, job.precision
-        predictor = Predictor(plan, [network], *parts, cpu_kernels=job.options.cpu_kernels)
+        inferer, kernels = self.validator.inferer, job.options.cpu_kernels
+        predictor = Predictor(
+            plan, [network], cases.preprocessing, inferer, cleaning, job.device, job.precision, cpu_kernels=kernels
+        )
 
         def label_own() -> dict[str, float | None]:
             estimates = {}
