@@ -205,13 +205,13 @@ class _Decoder(nn.Module):
             self.seg_layers.append(nn.Conv3d(width, classes, 1) if level < heads else nn.Identity())
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
-        """The logits, from fine to coarse."""
+        """The logits, from fine to coarse. It empties `features`, so that prediction frees each map once it is used."""
         logits: list[Tensor] = []
-        level = len(features) - 1
-        x = features[level]
+        x = features.pop()
         for grow, stage, head in zip(self.transpconvs, self.stages, self.seg_layers):  # noqa: B905  (for TorchScript)
-            level -= 1
-            x = stage(torch.cat([grow(x), features[level]], dim=1))
-            if level < (self.heads if self.training else 1):
+            x = torch.cat([grow(x), features.pop()], dim=1)
+            for layer in stage.convs:  # type: ignore[union-attr]
+                x = layer(x)
+            if len(features) < (self.heads if self.training else 1):
                 logits.insert(0, head(x))
         return logits
