@@ -46,6 +46,7 @@ class Record:
     filled_shape: list[int] = field(default_factory=list)  # `cropped_shape`, without blank margins of any value
     identity: str = ""  # the sorted digests of its channels, without blank ones, which any case may have
     label_places: list[list[float]] = field(default_factory=list)  # for each of `label_values`; see `volumes.places`
+    label_shape: list[int] = field(default_factory=list)  # of the box around all labels
 
     def volumes_ml(self, classes: Mapping[str, Sequence[int]]) -> dict[str, float]:
         counts = dict(zip(self.label_values or (), self.label_voxels, strict=False))
@@ -77,7 +78,7 @@ def measure(case: Case) -> Record:
     stored, image = parts[0], parts[0].oriented("RAS")
     channels = [part.oriented("RAS").array[0] for part in parts]
     box = nonzero_box(channels)
-    values, label_digest, labelled, voxels, runs, places = None, "", None, [], [], []
+    values, label_digest, labelled, voxels, runs, places, label_box = None, "", None, [], [], [], []
     doubts = {"image": headers.doubt_about(stored.header, stored.shape)}
     if case.label:
         label = images.read_label(case.label)
@@ -122,6 +123,7 @@ def measure(case: Case) -> Record:
         filled_shape=[stop - start for start, stop in images.filled_box(channels, box)],
         identity=" ".join(sorted(digests)),
         label_places=places,
+        label_shape=[stop - start for start, stop in label_box],
     )
 
 

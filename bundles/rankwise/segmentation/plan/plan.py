@@ -20,6 +20,7 @@ FORMAT_VERSION = 3
 IMPORTED_FIELDS = {"window_placement": "centred", "largest_component": None, "imported": None}
 AS_STORED = ("any", "unknown")  # orientations that turn nothing: the training files had several, or nobody has said
 WINNING_OPTIONS = ("global_batch_size", "patch_size", "mirror_axes")  # over the fields of their names
+LEFT_OUT_IF_EMPTY = ("dicom", "quick", "budget", "cascade")
 PRIVATE_DATA = ("planning", "seen")
 PLAINLY_QUICK: dict[str, Any] = {
     "filters": [8, 16, 64, 128, 128, 128, 128, 128],
@@ -69,6 +70,7 @@ class Plan:
     dicom: dict[str, Any] | None = None  # how a study's series become the channels; see `Recipe`
     quick: dict[str, Any] | None = None  # what `quick.json` leaves to the data; see `quick.choices`
     budget: dict[str, Any] | None = None  # what `minutes` has chosen
+    cascade: list[int] | None = None  # the coarse stage's step along each axis
 
     @property
     def filters(self) -> list[int]:
@@ -119,7 +121,8 @@ class Plan:
         """What two models must share to be averaged."""
         outputs = self.labels and (list(self.labels.classes), not self.sigmoid and self.labels.class_indices)
         chain = self.chain or chains.stock(self.bundle)
-        return [self.channels, self.orientation, self.spacing, self.interpolation, self.normalization, outputs, chain]
+        grid = [self.orientation, self.spacing, self.interpolation, self.cascade]
+        return [self.channels, *grid, self.normalization, outputs, chain]
 
     def refuse_cascade(self, what: str) -> None:
         if self.network["_target_"] == "rankwise.Cascade":
@@ -144,7 +147,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         del content["has_weights"]
-        content = {name: value for name, value in content.items() if value or name not in ("dicom", "quick", "budget")}
+        content = {name: value for name, value in content.items() if value or name not in LEFT_OUT_IF_EMPTY}
         if not self.is_as_stored and all(content[name] == usual for name, usual in IMPORTED_FIELDS.items()):
             content = {name: value for name, value in content.items() if name not in IMPORTED_FIELDS}
             content["format_version"] = 2
@@ -192,6 +195,8 @@ class Plan:
                 return f"the scheme {rule['scheme']} needs {', '.join(NEEDS[rule['scheme']])}"
         if not (self.is_as_stored or is_orientation(self.orientation)):
             return "orientation needs one letter each of RL, AP and SI"
+        if self.cascade and not self.labels:
+            return "a cascade needs labels"
         if self.labels:
             named = {value for members in self.labels.classes.values() for value in members}
             if not named.union(value for _, value in self.labels.paint or ()) <= set(self.labels.values):

@@ -16,7 +16,18 @@ from rankwise.segmentation.data.data import Data, Expected, Inspection
 from rankwise.segmentation.data.images import axis_order, read_volume
 from rankwise.segmentation.networks.weights import Weights, read_weights
 from rankwise.segmentation.options import Options
-from rankwise.segmentation.plan import chain, finetuning, mirroring, naming, presets, quick, resuming, storage, trust
+from rankwise.segmentation.plan import (
+    cascade,
+    chain,
+    finetuning,
+    mirroring,
+    naming,
+    presets,
+    quick,
+    resuming,
+    storage,
+    trust,
+)
 from rankwise.segmentation.plan.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -115,6 +126,8 @@ class Planner:
         schemes = [rule["scheme"] for rule in plan.normalization]
         summary = "Plan: spacing %s, patch %s, normalisation %s, mirror axes %s."
         logger.info(summary, plan.spacing_text, plan.patch_size, schemes, plan.mirror_axes)
+        if plan.cascade:
+            logger.info("It is a cascade, which first looks for the anatomy in steps of %s voxels.", plan.cascade)
 
     def confirm(self) -> None:
         """Check the data against the plan that a host application has built the network from.
@@ -159,6 +172,9 @@ class Planner:
         if source or options.plan:
             presets.check_network(options.preset, plan.network, options.pretrained if source else options.plan)
         plan = plan.with_options(vars(options))
+        may_cascade = source.cascade if source else not options.pretrained  # else its weights know no coarse view
+        if options.quick_plan and may_cascade and not (options.plan or saved):
+            plan = replace(plan, cascade=cascade.steps(plan, list(self.data.checked.records.values())))
         data = {**self._describe_data(plan), "planning": {"inputs": inputs, "network": plan.network}}
         plan = replace(plan, has_weights=source is not None, data=data, dicom=recipe.for_plan(self.data.listing))
         return replace(plan, quick=self._quick(plan, saved), budget=self.budget)

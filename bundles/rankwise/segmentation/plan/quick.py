@@ -9,8 +9,9 @@ import numpy as np
 from rankwise.segmentation.data.survey import Record
 from rankwise.segmentation.plan.plan import PLAINLY_QUICK, Plan
 
+LEAST_SHARE = 0.15  # a patch that holds less of a case lacks context
 # Until a patch holds this share of a median case, voxels grow, as long as so many lie across the thinnest class.
-SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (0.15, 3))
+SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (LEAST_SHARE, 3))
 # A flat patch's network is laid out as for slices this much thicker, so its costly first stages work within the slice.
 SLICES_TAKEN_THICKER = 3
 SMALL_PATCH_VOXELS = 200_000  # so that more memory does not take a large case's residual blocks away
@@ -52,7 +53,7 @@ def median_spacing(records: Sequence[Record]) -> np.ndarray:
     return np.asarray(np.median([record.spacing for record in records], axis=0))
 
 
-def _median_extent(records: Sequence[Record]) -> np.ndarray:
+def median_extent(records: Sequence[Record]) -> np.ndarray:
     return np.asarray(np.median([np.multiply(record.cropped_shape, record.spacing) for record in records], axis=0))
 
 
@@ -60,13 +61,13 @@ def are_large(records: Sequence[Record], patch_voxels: int) -> bool:
     """Whether a small patch holds too little of a median case at the median spacing."""
     share = SHARES_AND_VOXELS_ACROSS[0][0]
     return bool(
-        min(patch_voxels, SMALL_PATCH_VOXELS) < share * (_median_extent(records) / median_spacing(records)).prod()
+        min(patch_voxels, SMALL_PATCH_VOXELS) < share * (median_extent(records) / median_spacing(records)).prod()
     )
 
 
 def spacing(records: Sequence[Record], patch_voxels: int, slice_axis: int | None = None) -> np.ndarray:
     """In RAS order. From the median, the finest axes grow first. A 2D network's `slice_axis` takes no part."""
-    chosen, extent = median_spacing(records), _median_extent(records)
+    chosen, extent = median_spacing(records), median_extent(records)
     seen, thinnest = np.arange(3) != slice_axis, thinnest_mm(records)
     for share, across in SHARES_AND_VOXELS_ACROSS:
         limit = np.maximum(seen * thinnest / across, chosen)

@@ -31,6 +31,7 @@ from rankwise.segmentation.plan import storage, trust
 from rankwise.segmentation.plan.build import build_network, build_transform, check_patch_size
 from rankwise.segmentation.plan.plan import Plan, plan_beside, refuse_other_preprocessing
 from rankwise.segmentation.predict import calibration, frames, kinds, measures, stored
+from rankwise.segmentation.predict.cascade import in_two_stages
 from rankwise.segmentation.predict.evidence import Witness, Witnessed
 from rankwise.segmentation.predict.inputs import item_of
 from rankwise.segmentation.predict.postprocessing import Postprocessing
@@ -236,11 +237,17 @@ class Predictor:
         return to_nifti(values, case["geometry"]["affine"], case["geometry"].get("header"))
 
     def _logits(self, case: Mapping[str, Any], witness: Witness | None = None) -> Logits:
-        image, average = _image_of(case), partial(self._average, witness=witness)
+        image, fine = _image_of(case), partial(self._windows, witness=witness)
         if first := self.first_stage:
             values = Restored(self.labels)({**case["coarse"], "pred": first._logits(case["coarse"])})["pred"]
             found = on_network_grid(self.labels.to_indices(values), case["geometry"], image.shape[1:])
             image = torch.cat([image, torch.from_numpy(found)[None]])
+        if steps := self.plan.cascade:
+            return in_two_stages(image, self._windows, fine, steps, self.plan.patch_size, self.labels)
+        return fine(image)
+
+    def _windows(self, image: Tensor, witness: Witness | None = None) -> Logits:
+        average = partial(self._average, witness=witness)
         if isinstance(self.inferer, SlidingWindow):
             return self.inferer.lazily(image, average, self.device)
         logits = self.inferer(image[None].to(self.device, torch.float32, copy=True), average)[0]

@@ -20,6 +20,7 @@ from rankwise.errors import UserError
 from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.plan.planner import Planner
 from rankwise.segmentation.predict.preprocessing import Preprocessing, flattened
+from rankwise.segmentation.sampling.cascade import for_a_stage
 from rankwise.segmentation.sampling.cases import confirm_surveyed, name_of, peak_bytes, with_transform
 from rankwise.segmentation.sampling.partial import annotated_outputs
 from rankwise.segmentation.sampling.rare import RareClasses, centred_on
@@ -172,6 +173,8 @@ class PatchLoader(Loader):
         case = centred_on(drawn(dataset, index, derive(seed, 2)), rare)
         if self.annotated is not None:  # a model draws all that any case has taught it
             case = {**case, "annotated": self.annotated[index] if dataset is self.dataset else self.annotated.any(0)}
+        if self.plan.cascade:
+            case = for_a_stage(case, self.plan.cascade, seed)
         stages = self._stages(step, slot)
         sample = stages.cut(case, seed, slot % batch, batch)
         return stages.finish(sample, seed, device) if device.type == "cpu" else sample
