@@ -107,6 +107,7 @@ class WindowLogits(Logits):
                     for output in self._next(image, corners):
                         self._add(ring, output, corners.pop(0), [(0, self.shape[0]), y, z], weights)
                         self._advance()
+                    del output  # it would split the memory that the next window needs
                     heartbeat.safe_point()
             first_rows, wrapped = self._rows(ring, start, stop)
             return torch.cat([first_rows, wrapped], dim=1) if wrapped.numel() else first_rows
