@@ -59,6 +59,7 @@ $(NNUNET)/.installed:
 	touch $@
 
 bench: setup $(PEERS)
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ROWS)
 
 # All that `make cuda` needs but torch, numpy, scipy, matplotlib, pillow and tensorboard, which are too large to carry.

@@ -7,7 +7,6 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage
 
 import harness
 from harness import assert_same_run, losses, mishap
@@ -120,8 +119,9 @@ def walls(tmp_path_factory):
     root = tmp_path_factory.mktemp("walls")
     for index in range(5):
         random = np.random.RandomState(index)
-        ball = np.linalg.norm(np.indices([48] * 3).T - random.uniform(14, 34, 3), axis=-1) < 12
-        wall = ball & ~ndimage.binary_erosion(ball, iterations=3)
+        radius = np.linalg.norm(np.indices([48] * 3).T - random.uniform(15, 33, 3), axis=-1)
+        ball = radius < 14.5
+        wall = ball & (radius > 13.1)
         image = (100 + 60 * wall + 20 * ball + random.normal(0, 10, ball.shape)).astype(np.int16)
         phantoms.save(root / f"imagesTr/case_{index}.nii.gz", image, np.eye(4))
         phantoms.save(root / f"labelsTr/case_{index}.nii.gz", wall.astype(np.uint8), np.eye(4))
@@ -136,7 +136,7 @@ def run(walls, tmp_path_factory):
 def test_a_thin_wall_is_learnt_by_one_run_and_predicted_by_one_model(run, walls):
     assert json.loads((run.folder / "models/plan.json").read_text())["cascade"] == [3, 3, 3]
     assert "It is a cascade" in run.output
-    (name,) = json.loads((run.folder / "split.json").read_text())["val"]
+    (name,) = json.loads((run.folder / "split.json").read_text())[0]["val"]
     predictor, windows = Predictor.load(run.folder), []
     predictor.networks[0].register_forward_hook(lambda *_: windows.append(1))
     mask = np.asarray(predictor.predict(walls / f"imagesTr/{name}.nii.gz").dataobj)
@@ -152,8 +152,9 @@ def test_it_resumes_bit_for_bit_and_is_the_same_on_two_ranks(run, walls, tmp_pat
     assert broken.codes[0]
     harness.start("train", walls, broken.folder, **LEARNS).succeed()
     assert_same_run(broken.folder, run.folder)
-    two = harness.start("train", walls, tmp_path / "two", ranks=2, **{**LEARNS, "epochs": 1}).succeed()
-    assert losses(two.folder)[0] == pytest.approx(losses(run.folder)[0], abs=0.02)
+    two = harness.start("train", walls, tmp_path / "two", ranks=2, **LEARNS).succeed()
+    assert losses(two.folder)[0] == pytest.approx(losses(run.folder)[0], abs=1e-4)
+    assert losses(two.folder) == pytest.approx(losses(run.folder), abs=0.02)
 
 
 @pytest.mark.slow

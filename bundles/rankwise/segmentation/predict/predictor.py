@@ -72,7 +72,7 @@ class Predictor:
         networks: Sequence[nn.Module],
         preprocessing: Callable,
         inferer: Inferer,
-        postprocessing: Callable | None,
+        postprocessing: Callable | Sequence[Callable] | None,
         device: torch.device,
         precision: str,
         mirror_axes: Sequence[int] = (),

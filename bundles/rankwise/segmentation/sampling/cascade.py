@@ -19,7 +19,8 @@ def every(volume: Any, steps: Sequence[int], firsts: Sequence[int] = (0, 0, 0)) 
         return volume[(..., *(slice(first, None, step) for first, step in zip(firsts, steps, strict=True)))]
     ahead = np.subtract(firsts, volume.corner)
     sides = [len(range(first, side, step)) for first, side, step in zip(firsts, volume.shape[1:], steps, strict=True)]
-    return Boxed(every(volume.inside, steps, ahead % steps), (-(ahead // steps)).tolist(), (volume.shape[0], *sides))
+    inside = every(volume.inside, steps, (ahead % steps).tolist())
+    return Boxed(inside, (-(ahead // steps)).tolist(), (volume.shape[0], *sides))
 
 
 def for_a_stage(case: Mapping[str, Any], steps: Sequence[int], seed: int) -> Mapping[str, Any]:
