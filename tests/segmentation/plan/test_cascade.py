@@ -38,8 +38,8 @@ def test_a_compact_organ_in_a_large_case_gets_steps_at_which_a_patch_spans_the_c
 
 @pytest.mark.parametrize(
     "case",
-    [record(shape=(110, 110, 64)), record(box=(150, 150, 40)), record(voxels=1000)],
-    ids=["the patch has context", "the labels are scattered", "a class is tiny"],
+    [record(shape=(110, 110, 64)), record(box=(150, 150, 40)), record(voxels=1000), record(box=(150, 150, 4))],
+    ids=["the patch has context", "the labels are scattered", "a class is tiny", "the labels are flat"],
 )
 def test_there_is_one_stage_where(case):
     assert cascade.steps(PLAN, [case]) is None

@@ -11,8 +11,8 @@ from rankwise.segmentation.plan.plan import Plan
 
 # The labels must lie within this share of a case, or little could be left out.
 LARGEST_SHARE = 0.25
-# What the coarse look misses is lost, so every class must keep this many of its voxels.
-FEWEST_COARSE_VOXELS = 100
+# What the coarse look misses is lost, so every class must keep so many of its voxels, and the labels so many planes.
+FEWEST_COARSE_VOXELS, FEWEST_COARSE_PLANES = 100, 3
 ODD_CASES_PERCENT = 10  # may break each of those rules
 
 
@@ -29,4 +29,6 @@ def steps(plan: Plan, records: Sequence[Record]) -> list[int] | None:
     lacks_context = 1 / patches.prod() < quick.LEAST_SHARE
     is_compact = np.percentile(shares, 100 - ODD_CASES_PERCENT) <= LARGEST_SHARE
     is_visible = np.percentile(smallest_mm3, ODD_CASES_PERCENT) >= FEWEST_COARSE_VOXELS * (chosen * spacing).prod()
-    return chosen.tolist() if lacks_context and is_compact and is_visible else None
+    sides_mm = np.percentile([np.multiply(each.label_shape, each.spacing) for each in labelled], ODD_CASES_PERCENT, 0)
+    is_crossed = (sides_mm >= FEWEST_COARSE_PLANES * chosen * spacing)[chosen > 1].all()
+    return chosen.tolist() if lacks_context and is_compact and is_visible and is_crossed else None
