@@ -33,7 +33,7 @@ def test_the_page_shows_the_recorded_results(docs):
 
 
 def test_results_fill_their_rows_and_are_held_to_their_machines_targets(docs):
-    ours = {"patches_per_second": 1.6, "data_share": 0.03}
+    ours = {"patches_per_second": 1.6, "data_share": 0.03, "precision": "fp32"}
     peer = {"patches_per_second": 1, "without_loader_patches_per_second": 2}
     dynunet = gpu.compare(ours, {"MONAI": peer})
     outrun = gpu.compare({**ours, "data_share": 0.01}, {"MONAI": peer, "compiled": {**peer, "patches_per_second": 1.1}})
@@ -41,7 +41,7 @@ def test_results_fill_their_rows_and_are_held_to_their_machines_targets(docs):
     swin |= {"speedup": 1.6, "memory_ratio": 0.4}
     cpu = {**page.read_results(docs)["node_memory"]["machine"], "gpu": None, "native_bf16": False}
     results = {
-        "dynunet_training": {"machine": cpu, "result": dynunet},
+        "dynunet_training": {"machine": cpu, "result": {**dynunet, "speedup": 2.2}},
         "swin_step": {"machine": cpu, "result": swin},
         "gpu": {"machine": {**cpu, "gpu": "a test's GPU"}, "result": {"dynunet": dynunet, "swin": outrun}},
         "dice_rankwise": {"machine": cpu, "result": [{"seconds": 90, "steps": 500, "dice": 0.5}]},

@@ -1,9 +1,6 @@
 """Settings of the whole process. A command keeps them; a script or an application that hosts us gets its own back."""
 
 import gc
-import time
-
-import psutil
 
 from rankwise.core.ranks.allocator import tune_process
 
@@ -23,8 +20,3 @@ def own() -> None:
 def tune_allocator() -> None:
     if is_ours:  # glibc cannot say what its settings were, so they could not be put back
         tune_process()
-
-
-def start_time() -> float:
-    """A queue's clock starts with the process, but a host may be far older than its run."""
-    return psutil.Process().create_time() if is_ours else time.time()

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from rankwise import owned
@@ -57,7 +58,8 @@ class Supervisor:
 
     def _start(self, cleanup: ExitStack) -> None:
         logs.to_console(cleanup)
-        self.job.started = process.start_time()
+        # A queue's clock starts with the process, but a host may be far older than its run.
+        self.job.started = psutil.Process().create_time() if process.is_ours else time.time()
         if self.job.max_minutes:
             self.watchdog.deadline = self.job.started + 60 * self.job.max_minutes
             self.watchdog.check_deadline()
