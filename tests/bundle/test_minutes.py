@@ -106,6 +106,22 @@ def test_more_time_buys_a_costlier_recipe(dataset, tmp_path, minutes, recipe):
         assert 0.95 * 3600 < 3 * options["epochs"] * options["steps_per_epoch"] < 3600
 
 
+@pytest.mark.parametrize(
+    ("minutes", "recipe", "scale"), [(70, "tiny", 2), pytest.param(10**6, "full", 1, marks=pytest.mark.slow)]
+)
+def test_spare_ranks_enlarge_the_batch_and_its_plan_does_so_on_one(dataset, tmp_path, minutes, recipe, scale):
+    def stopping(name):
+        (tmp_path / name).mkdir()
+        return {"overlay": NARROW | harness.mishap("SIGTERM", 3, tmp_path / name), "global_batch_size": 1}
+
+    two = fitted(dataset, tmp_path / "two", 1, ranks=2, minutes=minutes, **stopping("first"))
+    assert plan_of(two.folder)["budget"]["recipe"] == recipe, two.output  # 1,000 steps of `small` need 100 minutes
+    flags = {"plan": two.folder / "models/plan.json", "precision": "fp32", **stopping("second")}
+    one = harness.start("train", dataset, tmp_path / "one", **flags).wait()
+    assert options_of(one.folder)["batch_scale"] == options_of(two.folder)["batch_scale"] == scale
+    assert losses(one.folder)[:3] == pytest.approx(losses(two.folder)[:3], rel=1e-3) and len(losses(one.folder)) >= 3
+
+
 def test_too_little_time_is_refused_with_enough(dataset, tmp_path):
     job = fitted(dataset, tmp_path / "run", 6, minutes=2, overlay=NARROW)
     assert "100 steps 600 s" in job.error and "--minutes 12.8 or more" in job.error and not losses(job.folder)

@@ -21,6 +21,7 @@ from rankwise.errors import UserError
 from rankwise.files import write_json
 from rankwise.reading import read_json
 from rankwise.segmentation.plan.budget import LENGTH, Cost, schedule
+from rankwise.segmentation.training.batch_scale import ADJUSTABLE
 
 logger = logging.getLogger(__name__)
 Budget = dict[str, Any]  # the plan's field of that name
@@ -44,7 +45,8 @@ class Fitting:
         len([*data.validation, *data.unlabelled.cases])
 
     def use(self, budget: Budget) -> None:
-        self.recipes.use(budget["recipe"], {name: budget[name] for name in SCHEDULE})
+        chosen = {name: budget[name] for name in (*SCHEDULE, "batch_scale") if name in budget}
+        self.recipes.use(budget["recipe"], chosen)
         self.planner.budget = budget
 
     def _try(self, name: str, overrides: dict[str, Any]) -> None:
@@ -64,8 +66,15 @@ class Fitting:
     def _timing(self, share: float) -> float:
         return min(LONGEST_TIMING_SECONDS, share * 60 * self.job.options.minutes)
 
+    def _may_scale(self) -> bool:
+        is_free = world.current().size > 1 and self.planner.data.labelled and "batch_scale" not in self.config
+        return bool(is_free and isinstance(self.config.get_parsed_content("optimizer"), ADJUSTABLE))
+
     def fit(self, scoring_follows: bool) -> Budget:
-        """The costliest recipe that gets its least steps, for as many steps as there is time."""
+        """The costliest recipe that gets its least steps, for as many steps as there is time.
+
+        Ranks that would sit out enlarge the batch instead, which leaves the optimiser about as many steps.
+        """
         minutes = self.job.options.minutes
         self.recipes.use(full := list(self.recipes.all)[-1], {})
         self.planner.prepare()
@@ -81,13 +90,18 @@ class Fitting:
             ending = ENDING_SECONDS + (self.start_up + cost.validation if scoring_follows else 0)
             return USED * 60 * minutes - self._passed() - ending
 
-        chosen: tuple[str, Cost] | None = None
-        for name, recipe in self.recipes.all.items():
-            least = most if is_fixed else min(most, max(recipe["least_steps"], *map(self.given.get, LENGTH, (1, 1))))
-            if chosen and chosen[1].steps(left(chosen[1])) < least * DEARER:
+        def least_steps(name: str, scale: int) -> int:
+            worthwhile = self.recipes.all[name]["least_steps"] * scale
+            return int(most if is_fixed else min(most, max(worthwhile, *map(self.given.get, LENGTH, (1, 1)))))
+
+        scaling: dict[str, Any] = {"batch_scale": "auto"} if not is_fixed and self._may_scale() else {}
+        chosen: tuple[str, Cost, int] | None = None
+        for name in self.recipes.all:
+            if chosen and chosen[1].steps(left(chosen[1])) < least_steps(name, chosen[2]) * DEARER:
                 break  # not even the cheaper recipe would get so far
-            self._try(name, trial.few_cases())
+            self._try(name, trial.few_cases() | scaling)
             cost = trial.estimate(self.config, self._timing(FIRST_TIMING))
+            least = least_steps(name, scale := self.config.get_parsed_content("train::dataloader").batch_scale)
             if (lack := cost.seconds(least) + self._timing(LAST_TIMING) - left(cost)) > 0:
                 if chosen:
                     break
@@ -98,19 +112,19 @@ class Fitting:
                     f"caching takes about {cost.caching:.0f} s, {least} steps {least * cost.step:.0f} s and "
                     f"prediction {cost.validation + cost.labelling:.0f} s. Pass --minutes {enough:g} or more{each}."
                 )
-            chosen = name, cost
+            chosen = name, cost, scale
         assert chosen
-        name, cost = chosen
-        scale = self.config.get_parsed_content("train::dataloader").batch_scale
-        self._try(name, schedule(cost, left(cost) - cost.caching, most, self.given, scale))
+        name, cost, scale = chosen
+        scaling = {"batch_scale": scale} if scaling and scale > 1 else {}
+        self._try(name, schedule(cost, left(cost) - cost.caching, most, self.given, scale) | scaling)
         if "steps_per_epoch" in self.given:  # `auto` depends on the recipe's batch
             self.given["steps_per_epoch"] = self._steps_per_epoch()
         trial.cache(self.config)
         cost = replace(cost, step=trial.time_steps(self.config, self._timing(LAST_TIMING)), caching=0)
         fitted = schedule(cost, left(cost), most, self.given, scale)
         if name == full and cost.steps(left(cost)) > most:
-            fitted = own_schedule
-        return {"minutes": minutes, "recipe": name, **fitted}
+            fitted, scaling = own_schedule, scaling if cost.steps(left(cost)) < most * scale else {}
+        return {"minutes": minutes, "recipe": name, **fitted, **scaling}
 
 
 @contextmanager

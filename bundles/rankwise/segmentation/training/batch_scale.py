@@ -8,6 +8,7 @@ import torch
 
 from rankwise.errors import UserError
 
+ADJUSTABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 LARGEST_SHOWN = 4  # to keep the Dice; `auto` stops here
 
 
@@ -20,7 +21,7 @@ class Scaled:
     """Refuses an optimiser that it cannot adjust."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, scale: int) -> None:
-        if scale > 1 and not isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW):
+        if scale > 1 and not isinstance(optimizer, ADJUSTABLE):
             raise UserError(
                 f"batch_scale can adjust SGD, Adam and AdamW, but the optimizer is {type(optimizer).__name__}. "
                 "Leave batch_scale at 1, and set global_batch_size, steps_per_epoch and learning_rate yourself."
