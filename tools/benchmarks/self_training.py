@@ -7,20 +7,13 @@ core each, and are scored on the fold's validation cases. Make choices on anothe
 import argparse
 import json
 import statistics
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from queue import Queue
 from typing import Any
 
 import numpy as np
 
-from benchmarks import short_runs, workspace
-from benchmarks.processes import measured, usable_cores
+from benchmarks import ablation, short_runs, workspace
 from rankwise.reading import read_json
-from rankwise.segmentation.report.run import Run
-from rankwise_tools import catalogue
-from rankwise_tools.running.launch import bundle_command
 
 LABELLED_CASES = 8
 
@@ -40,29 +33,15 @@ def _sides(folder: Path, fold: int, seed: int, steps: int) -> list[dict[str, Any
     return [{**options, "unlabelled": scans}, options]
 
 
-def _dice(options: dict[str, Any], cores: Queue[int]) -> float:
-    with workspace.scratch() as run:
-        command = bundle_command(catalogue.config_files("dynunet_ddp", quick=True), {**options, "output_dir": run})
-        core = cores.get()
-        try:
-            measured(["taskset", "--cpu-list", core, *command])
-        finally:
-            cores.put(core)
-        return round(Run(run).validations[-1]["mean_dice"], 4)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.self_training", description=__doc__)
     parser.add_argument("--fold", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=600)
     given = parser.parse_args()
-    cores: Queue[int] = Queue()
-    for core in usable_cores():
-        cores.put(core)
-    with workspace.scratch() as folder, ThreadPoolExecutor(cores.qsize()) as pool:
+    with workspace.scratch() as folder:
         runs = [side for seed in given.seeds for side in _sides(folder, given.fold, seed, given.steps)]
-        scores = list(pool.map(partial(_dice, cores=cores), runs))
+        scores = [round(last["mean_dice"], 4) for last in ablation.validations(runs)]
     both, alone = scores[::2], scores[1::2]
     gain = round(statistics.mean(both) - statistics.mean(alone), 4)
     print(json.dumps({"alone": alone, "with_unlabelled": both, "gain": gain}))
