@@ -23,11 +23,13 @@ from rankwise_tools.arguments import as_flags
 from rankwise_tools.running.launch import bundle_command
 
 Options = dict[str, Any]
+PLANNED_BY = ("cache_dir", "gpu_memory_gb", "patch_size", "preset")
 
 
-def _edited_plan(options: Options, path: Path) -> Path:
-    flags = as_flags({name: value for name, value in options.items() if name != "plan"})
-    measured([sys.executable, "-m", "rankwise_tools", "check", "--quick", "--output", path, *flags])
+def _edited_plan(options: Options, bundle: str, path: Path) -> Path:
+    flags = as_flags({name: value for name, value in options.items() if name in PLANNED_BY})
+    words = ["check", options["dataset_dir"], "--bundle", bundle, "--quick", "--output", path, *flags]
+    measured([sys.executable, "-m", "rankwise_tools", *words])
     write_json(path, read_json(path) | options["plan"])
     return path
 
@@ -42,7 +44,7 @@ def validations(runs: Sequence[Options], bundle: str = "dynunet_ddp") -> Iterato
         core = cores.get()
         try:
             with workspace.scratch() as scratch:
-                own = {"plan": _edited_plan(options, scratch / "plan.json")} if "plan" in options else {}
+                own = {"plan": _edited_plan(options, bundle, scratch / "plan.json")} if "plan" in options else {}
                 files = catalogue.config_files(bundle, quick=True)
                 command = bundle_command(files, {**options, **own, "output_dir": scratch / "run"})
                 measured(["taskset", "--cpu-list", core, *command])
