@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness import assert_same_run, losses, mishap, records, start
+from harness import assert_same_run, command, losses, mishap, records, start
 from rankwise.segmentation.networks.swin import SwinUNETR
 from rankwise_tools.data import phantoms
 
@@ -32,6 +32,23 @@ def brats_run(brains, tmp_path_factory):
 @pytest.fixture(scope="module")
 def pretraining(dataset, tmp_path_factory):
     return run("pretrain", dataset / "imagesTr", tmp_path_factory.mktemp("pretraining")).succeed().folder
+
+
+def test_a_short_run_with_labels_takes_muon(brats_run, pretraining):
+    last = (max(folder.glob("checkpoints/step_*.pt")) for folder in (brats_run.folder, pretraining))
+    states = [torch.load(path, weights_only=True)["optimizer"]["state"].values() for path in last]
+    assert [all("exp_avg_sq" in state for state in each) for each in states] == [False, True]
+
+
+def test_a_blank_margin_does_not_coarsen_a_short_run_on_ct(tmp_path):
+    for index in range(2):
+        image, label = phantoms.organ(index, (48, 48, 48))
+        for kind, array, blank in (("images", image, -1024), ("labels", label, 0)):
+            padded = np.pad(array, 40, constant_values=blank)
+            phantoms.save(tmp_path / f"data/{kind}Tr/case_{index}.nii.gz", padded, np.diag([2, 2, 2, 1]))
+    flags = ["--bundle", "swin_unetr_btcv", "--quick", "--patch_size", 64, "--output", tmp_path / "plan.json"]
+    command("check", tmp_path / "data", *flags).succeed()
+    assert json.loads((tmp_path / "plan.json").read_text())["spacing"] == [1.5, 1.5, 2.0]
 
 
 @pytest.mark.parametrize(("coding", "ranks"), [("brats2023", 2), ("decathlon", 1)])

@@ -74,15 +74,15 @@ class Plan:
 
     @property
     def filters(self) -> list[int]:
-        return list((self.quick or PLAINLY_QUICK)["filters"])
+        return list((PLAINLY_QUICK | (self.quick or {}))["filters"])
 
     @property
     def optimizer(self) -> str:
-        return str((self.quick or PLAINLY_QUICK)["optimizer"])
+        return str((PLAINLY_QUICK | (self.quick or {}))["optimizer"])
 
     @property
     def augmentation(self) -> float:
-        return (self.quick or PLAINLY_QUICK)["augmentation"]
+        return (PLAINLY_QUICK | (self.quick or {}))["augmentation"]
 
     @property
     def is_as_stored(self) -> bool:

@@ -85,6 +85,8 @@ class SwinRules:
 
     def _coarser(self, plan: Plan, records: list[Record]) -> Sequence[float | None] | None:
         patch = plan.patch_size if self.options.patch_size == "auto" else self.options.patch_size
+        if plan.normalization[0]["scheme"] == "window":  # it makes blank margins zero, and they are cut off
+            records = quick.without_blanks(records)
         axes = ["RLAPSI".index(code) // 2 for code in plan.orientation]
         median, coarse = quick.median_spacing(records)[axes], quick.spacing(records, math.prod(patch))[axes]
         usual = np.array(plan.spacing or median)
