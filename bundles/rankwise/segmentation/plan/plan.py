@@ -74,15 +74,15 @@ class Plan:
 
     @property
     def filters(self) -> list[int]:
-        return list((PLAINLY_QUICK | (self.quick or {}))["filters"])
+        return list((self.quick or PLAINLY_QUICK)["filters"])
 
     @property
     def optimizer(self) -> str:
-        return str((PLAINLY_QUICK | (self.quick or {}))["optimizer"])
+        return str((self.quick or PLAINLY_QUICK)["optimizer"])
 
     @property
     def augmentation(self) -> float:
-        return (PLAINLY_QUICK | (self.quick or {}))["augmentation"]
+        return (self.quick or PLAINLY_QUICK)["augmentation"]
 
     @property
     def is_as_stored(self) -> bool:

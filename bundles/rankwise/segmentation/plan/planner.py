@@ -182,10 +182,11 @@ class Planner:
     def _quick(self, plan: Plan, saved: Plan | None) -> dict[str, Any] | None:
         """A run keeps what it began with, however far it is extended."""
         options, batch = self.options, plan.global_batch_size
-        if not options.quick_plan:
+        is_swin = "feature_size" in plan.network
+        if not options.quick_plan or (is_swin and not plan.labels):
             return None
-        if "feature_size" in plan.network:
-            return saved.quick if saved else (plan.quick or quick.FOR_SWIN) if plan.labels else None
+        if is_swin:
+            return saved.quick if saved else plan.quick or quick.FOR_SWIN
         if saved:
             return saved.quick or quick.choices(plan, migrations.QUICK_PATCHES)
         each = len(self.data.training) if options.steps_per_epoch == "auto" else options.steps_per_epoch * batch

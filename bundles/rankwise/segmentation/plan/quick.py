@@ -18,8 +18,8 @@ SMALL_PATCH_VOXELS = 200_000  # so that more memory does not take a large case's
 WIDE_FILTERS = [16, 32, 48, 64, 96, 96, 96, 96]
 # A run that takes no more patches than this from a large case ends before it has learnt the cases as they are.
 PATCHES_TO_LEARN_A_CASE = 24
-# In a few hundred steps of AdamW, Swin UNETR may never find its smaller classes.
-FOR_SWIN = {"optimizer": "rankwise.Muon"}
+# In a few hundred steps of AdamW, Swin UNETR may never find its smaller classes. It reads no other field.
+FOR_SWIN = PLAINLY_QUICK | {"optimizer": "rankwise.Muon"}
 
 
 def choices(plan: Plan, patches: int) -> dict[str, Any]:
