@@ -24,6 +24,7 @@ _NAMES = {
     "core.handlers.progress": "ProgressLogger",
     "core.handlers.stopper": "Stopper",
     "segmentation.networks.cascade": "Cascade",
+    "segmentation.networks.strided": "StridedDynUNet",
     "segmentation.networks.swin": "SwinUNETR",
     "segmentation.networks.unet": "NnUNet",
     "segmentation.plan.build": "build_network",

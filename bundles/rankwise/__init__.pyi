@@ -36,6 +36,7 @@ from rankwise.extras.pretraining.network import PretrainingLoss as PretrainingLo
 from rankwise.extras.pretraining.network import SwinPretrainer as SwinPretrainer
 from rankwise.extras.pretraining.views import RandViewsd as RandViewsd
 from rankwise.segmentation.networks.cascade import Cascade as Cascade
+from rankwise.segmentation.networks.strided import StridedDynUNet as StridedDynUNet
 from rankwise.segmentation.networks.swin import SwinUNETR as SwinUNETR
 from rankwise.segmentation.networks.unet import NnUNet as NnUNet
 from rankwise.segmentation.plan.build import build_network as build_network

@@ -31,8 +31,6 @@ WIRING = {
 }
 # The parts of `train` and `validate` that belong to the recipe all the same.
 RECIPE_PARTS = ("preprocessing", "inferer", "postprocessing", "key_metric", "additional_metrics")
-# A quick plan of the second release has no `quick`. Its choices were those for this many patches, whatever the epochs.
-QUICK_PATCHES = 2400
 
 
 def with_todays_names(tree: Any) -> Any:
@@ -150,6 +148,18 @@ def has_unnamed_channels(output_dir: Path, models_dir: Path) -> bool:
 def quick_plan(output_dir: Path) -> bool:
     """What `auto` means: true, but for a run that has begun without it, as all of the first release have."""
     return not _has_begun(output_dir) or bool(read_json(output_dir / "run.json")["options"].get("quick_plan"))
+
+
+def quick_choices(plan: Config) -> Config:
+    """The `quick` that a plan of the second release lacks."""
+    is_large = bool(plan["network"].get("res_block"))
+    is_wide = (is_large or plan["thick_axis"] is not None) and not plan["network"]["_target_"].endswith("MedNeXt")
+    return {
+        "filters": [16, 32, 48, 64, 96, 96, 96, 96] if is_wide else [8, 16, 64, 128, 128, 128, 128, 128],
+        "optimizer": "rankwise.Muon" if is_large else "torch.optim.AdamW",
+        "augmentation": int(not is_large or plan["data"]["cases"] < 100),
+        "in_plane_degrees": 180,
+    }
 
 
 def planning(plan: Config, record: Path, checkpoints: list[Path]) -> Config | None:

@@ -5,12 +5,15 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import harness
 from harness import losses
+from rankwise import Predictor
 from rankwise.segmentation.plan.budget import Cost, schedule
 from rankwise_tools.arguments import as_flags
+from rankwise_tools.data import phantoms
 from rankwise_tools.sharing.recipe import caution
 from rankwise_tools.sharing.trained import find_models
 
@@ -120,6 +123,23 @@ def test_spare_ranks_enlarge_the_batch_and_its_plan_does_so_on_one(dataset, tmp_
     one = harness.start("train", dataset, tmp_path / "one", **flags).wait()
     assert options_of(one.folder)["batch_scale"] == options_of(two.folder)["batch_scale"] == scale
     assert losses(one.folder)[:3] == pytest.approx(losses(two.folder)[:3], rel=1e-3) and len(losses(one.folder)) >= 3
+
+
+@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["DynUNet", "the user's"])
+def test_only_the_planned_network_is_strided_and_it_predicts_on_the_scans_grid(tmp_path, own):
+    for index in range(5):
+        image, label = phantoms.organ(index, (80, 80, 80))
+        for folder, array in (("imagesTr", image), ("labelsTr", (label > 0).astype(np.uint8))):
+            phantoms.save(tmp_path / f"data/{folder}/c{index}.nii", array, np.eye(4))
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+    overlay = {"network_def": network | {"channels": [4, 8], "strides": [2]}} if own else harness.TINY_NETWORK
+    flags = {"epochs": 1, "steps_per_epoch": 40, "gpu_memory_gb": 0.1, "overlay": overlay}
+    run = fitted(tmp_path / "data", tmp_path / "run", 1, minutes=1, **flags).succeed().folder
+    predictor = Predictor.load(run)
+    assert (predictor.plan.network["_target_"] == "rankwise.StridedDynUNet") != own
+    assert (max(predictor.plan.spacing) < 1.5) != own
+    mask = np.asarray(predictor.predict(tmp_path / "data/imagesTr/c4.nii").dataobj) > 0
+    assert own or 2 * (mask & (label > 0)).sum() / (mask.sum() + (label > 0).sum()) > 0.8
 
 
 def test_too_little_time_is_refused_with_enough(dataset, tmp_path):

@@ -9,7 +9,7 @@ from monai.data import MetaTensor
 from monai.networks import blocks, nets
 from torch import distributed, nn
 
-from rankwise import NnUNet
+from rankwise import NnUNet, StridedDynUNet
 from rankwise.extras.kernels.accelerate import accelerate
 from rankwise.extras.kernels.instance_norm import ChannelsLastInstanceNorm3d
 
@@ -56,6 +56,7 @@ NETWORKS = {
     "anisotropic": lambda: nets.DynUNet(
         3, 2, 3, [[1, 3, 3], 3, 3], [1, [1, 2, 2], 2], [[1, 2, 2], 2], filters=[8, 8, 8], trans_bias=True
     ),
+    "strided": lambda: StridedDynUNet(3, 2, 3, [3] * 3, [[1, 2, 2], 2, 2], [2, 2], filters=[8] * 3, res_block=True),
     "segresnet": lambda: nets.SegResNet(in_channels=2, blocks_down=(1, 1), blocks_up=(1,)),
     "unet": lambda: nets.UNet(3, 2, 3, (8, 8, 8), (2, 2), num_res_units=1),
     "viewing": Viewing,

@@ -23,6 +23,7 @@ from rankwise.extras.split.gradient import SplitGradient, check
 from rankwise.extras.split.network import SplitNetwork
 from rankwise.extras.split.survey import survey
 from rankwise.extras.split.team import Team
+from rankwise.segmentation.networks.strided import StridedDynUNet
 from rankwise.segmentation.networks.tuned import use_cpu_kernels
 from rankwise.segmentation.networks.unet import NnUNet
 from rankwise.segmentation.training.gradient import PatchGradient
@@ -34,9 +35,9 @@ ONE, TWO, CUBE, FLAT = [1, 1, 1], [2, 2, 2], [3, 3, 3], [1, 3, 3]
 BATCH_DICE = {"loss#enabled": True, "loss#loss#batch": True}
 
 
-def dynunet(kernels=(CUBE,) * 4, strides=(ONE, TWO, TWO, TWO), width=4, **changes):
+def dynunet(kernels=(CUBE,) * 4, strides=(ONE, TWO, TWO, TWO), width=4, kind=DynUNet, **changes):
     settings = {"deep_supervision": True, "deep_supr_num": len(strides) - 2, "deep_supr_output": "list", **changes}
-    return DynUNet(3, 2, 3, kernels, strides, strides[1:], [width] * len(strides), trans_bias=True, **settings)
+    return kind(3, 2, 3, kernels, strides, strides[1:], [width] * len(strides), trans_bias=True, **settings)
 
 
 # Name: the network, the patch, and how it is trained.
@@ -46,6 +47,7 @@ SETTINGS = {
     "anisotropic kernels": (lambda: dynunet([FLAT, FLAT, CUBE], [ONE, [1, 2, 2], TWO]), (14, 4, 4), {}),
     "kernels of five": (lambda: dynunet([[5, 5, 5]] * 3, [ONE, TWO, TWO]), (36, 4, 4), {}),
     "residual blocks": (lambda: dynunet(res_block=True), (40, 8, 8), {}),
+    "a first stride": (lambda: dynunet([CUBE] * 3, [TWO] * 3, kind=StridedDynUNet, res_block=True), (56, 8, 8), {}),
     "a residual encoder": (lambda: NnUNet(2, 3, [CUBE] * 3, [ONE, TWO, TWO], [4, 6, 8], 2, 1, True, 2), (20, 4, 8), {}),
     "batch Dice, accumulated": (dynunet, (24, 8, 8), {"batch_dice": True, "micro": 1}),
     "regions and ignored voxels": (dynunet, (24, 8, 8), {"regions": True, "micro": 2}),

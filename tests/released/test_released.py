@@ -77,7 +77,8 @@ def assert_plan(content, name):
     ],
 )
 def test_a_seed_gives_the_released_losses_and_plan(root, tmp_path, name):
-    as_released = {"optimizer#_target_": "torch.optim.AdamW"} if name in ("brats_quick", "btcv_quick") else {}
+    as_released = {"optimizer#_target_": "torch.optim.AdamW"} if "quick" in name and "pretrain" not in name else {}
+    as_released |= {"network_def#res_block": False} if name in ("dynunet_quick", "quick_4877515") else {}
     assert_outcome(runs.start(name, root, tmp_path, **as_released), RECORDED["fresh"][name])
     assert_plan(json.loads((tmp_path / "models/plan.json").read_text()), name)
 

@@ -40,6 +40,7 @@ class Fitting:
         self.job, self.config, self.recipes = job, config, Recipes(config, job.options)
         self.planner = config.get_parsed_content("planner")
         self.given = {name: getattr(job.options, name) for name in SCHEDULE if name in self.recipes.users}
+        self.is_fixed, self.may_scale = self.given.keys() >= {*LENGTH}, False
         self.start_up = self._passed()
         data = self.planner.data  # doubts about it are told only once, so not in a quiet trial
         len([*data.validation, *data.unlabelled.cases])
@@ -70,61 +71,74 @@ class Fitting:
         is_free = world.current().size > 1 and self.planner.data.labelled and "batch_scale" not in self.config
         return bool(is_free and isinstance(self.config.get_parsed_content("optimizer"), ADJUSTABLE))
 
-    def fit(self, scoring_follows: bool) -> Budget:
-        """The costliest recipe that gets its least steps, for as many steps as there is time.
+    def _left(self, cost: Cost) -> float:
+        """Seconds. Where runs share a fit, each is also scored by a command of its own."""
+        scoring = self.start_up + cost.validation if self.job.options.budget_file else 0
+        return float(USED * 60 * self.job.options.minutes - self._passed() - ENDING_SECONDS - scoring)
+
+    def _settle_epoch(self) -> None:
+        if "steps_per_epoch" in self.given:  # `auto` depends on the recipe's batch
+            self.given["steps_per_epoch"] = self._steps_per_epoch()
+
+    def _least_steps(self, name: str, scale: int, most: int) -> int:
+        worthwhile = self.recipes.all[name]["least_steps"] * scale
+        return int(most if self.is_fixed else min(most, max(worthwhile, *map(self.given.get, LENGTH, (1, 1)))))
+
+    def _too_little(self, cost: Cost, least: int, lack: float) -> UserError:
+        minutes = self.job.options.minutes
+        enough = math.ceil(10 * SPARE * (minutes + lack / 60)) / 10
+        each = " for each job that a slot runs in turn" if self.job.options.budget_file else ""
+        return UserError(
+            f"minutes is {minutes:g}, which is too little for this data on these devices: after starting, "
+            f"caching takes about {cost.caching:.0f} s, {least} steps {least * cost.step:.0f} s and "
+            f"prediction {cost.validation + cost.labelling:.0f} s. Pass --minutes {enough:g} or more{each}."
+        )
+
+    def _choose(self, most: int) -> tuple[str, Cost, int]:
+        """The costliest recipe that gets its least steps, with its cost and its `batch_scale`.
 
         Ranks that would sit out enlarge the batch instead, which leaves the optimiser about as many steps.
         """
-        minutes = self.job.options.minutes
+        chosen: tuple[str, Cost, int] | None = None
+        for name in self.recipes.all:
+            if chosen and chosen[1].steps(self._left(chosen[1])) < self._least_steps(name, chosen[2], most) * DEARER:
+                break  # not even the cheaper recipe would get so far
+            self._try(name, trial.few_cases() | self._scaling("auto"))
+            cost = trial.estimate(self.config, self._timing(FIRST_TIMING))
+            scale = self.config.get_parsed_content("train::dataloader").batch_scale
+            least = self._least_steps(name, scale, most)
+            if (lack := cost.seconds(least) + self._timing(LAST_TIMING) - self._left(cost)) > 0:
+                if chosen:
+                    break
+                raise self._too_little(cost, least, lack)
+            chosen = name, cost, scale
+        assert chosen
+        return chosen
+
+    def _scaling(self, scale: int | str) -> dict[str, Any]:
+        return {"batch_scale": scale} if self.may_scale and scale != 1 else {}
+
+    def fit(self) -> Budget:
+        """The recipe, for as many steps as there is time, but no more than the full recipe's own."""
         self.recipes.use(full := list(self.recipes.all)[-1], {})
         self.planner.prepare()
         self.recipes.rebuild()
-        if "steps_per_epoch" in self.given:
-            self.given["steps_per_epoch"] = self._steps_per_epoch()
-        is_fixed = self.given.keys() >= {*LENGTH}
-        own_steps = self.job.options.epochs * self._steps_per_epoch()
+        self._settle_epoch()
+        self.may_scale = not self.is_fixed and self._may_scale()
         own_schedule = {name: getattr(self.job.options, name) for name in SCHEDULE}
-        most = own_steps if is_fixed or not (self.recipes.is_quick or self.given.keys() & {*LENGTH}) else 10**9
+        is_bounded = self.is_fixed or not (self.recipes.is_quick or self.given.keys() & {*LENGTH})
+        most = self.job.options.epochs * self._steps_per_epoch() if is_bounded else 10**9
 
-        def left(cost: Cost) -> float:
-            ending = ENDING_SECONDS + (self.start_up + cost.validation if scoring_follows else 0)
-            return USED * 60 * minutes - self._passed() - ending
-
-        def least_steps(name: str, scale: int) -> int:
-            worthwhile = self.recipes.all[name]["least_steps"] * scale
-            return int(most if is_fixed else min(most, max(worthwhile, *map(self.given.get, LENGTH, (1, 1)))))
-
-        scaling: dict[str, Any] = {"batch_scale": "auto"} if not is_fixed and self._may_scale() else {}
-        chosen: tuple[str, Cost, int] | None = None
-        for name in self.recipes.all:
-            if chosen and chosen[1].steps(left(chosen[1])) < least_steps(name, chosen[2]) * DEARER:
-                break  # not even the cheaper recipe would get so far
-            self._try(name, trial.few_cases() | scaling)
-            cost = trial.estimate(self.config, self._timing(FIRST_TIMING))
-            least = least_steps(name, scale := self.config.get_parsed_content("train::dataloader").batch_scale)
-            if (lack := cost.seconds(least) + self._timing(LAST_TIMING) - left(cost)) > 0:
-                if chosen:
-                    break
-                enough = math.ceil(10 * SPARE * (minutes + lack / 60)) / 10
-                each = " for each job that a slot runs in turn" if scoring_follows else ""
-                raise UserError(
-                    f"minutes is {minutes:g}, which is too little for this data on these devices: after starting, "
-                    f"caching takes about {cost.caching:.0f} s, {least} steps {least * cost.step:.0f} s and "
-                    f"prediction {cost.validation + cost.labelling:.0f} s. Pass --minutes {enough:g} or more{each}."
-                )
-            chosen = name, cost, scale
-        assert chosen
-        name, cost, scale = chosen
-        scaling = {"batch_scale": scale} if scaling and scale > 1 else {}
-        self._try(name, schedule(cost, left(cost) - cost.caching, most, self.given, scale) | scaling)
-        if "steps_per_epoch" in self.given:  # `auto` depends on the recipe's batch
-            self.given["steps_per_epoch"] = self._steps_per_epoch()
+        name, cost, scale = self._choose(most)
+        self._try(name, schedule(cost, self._left(cost) - cost.caching, most, self.given, scale) | self._scaling(scale))
+        self._settle_epoch()
         trial.cache(self.config)
         cost = replace(cost, step=trial.time_steps(self.config, self._timing(LAST_TIMING)), caching=0)
-        fitted = schedule(cost, left(cost), most, self.given, scale)
-        if name == full and cost.steps(left(cost)) > most:
-            fitted, scaling = own_schedule, scaling if cost.steps(left(cost)) < most * scale else {}
-        return {"minutes": minutes, "recipe": name, **fitted, **scaling}
+        left = self._left(cost)
+        fitted = schedule(cost, left, most, self.given, scale)
+        if name == full and cost.steps(left) > most:
+            fitted, scale = own_schedule, scale if cost.steps(left) < most * scale else 1
+        return {"minutes": self.job.options.minutes, "recipe": name, **fitted, **self._scaling(scale)}
 
 
 @contextmanager
@@ -153,7 +167,7 @@ def _shared(fitting: Fitting, path: Path) -> Budget:
                 raise UserError(f"{path} gives each run {before:g} minutes, not {asked:g}. Choose another output_dir.")
             return dict(budget)
         with quietly():
-            budget = fitting.fit(scoring_follows=True)
+            budget = fitting.fit()
         world.from_leader(lambda: write_json(path, budget))
         return budget
 
@@ -168,7 +182,7 @@ def apply(job: Any, config: ConfigParser, earlier: Budget | None) -> None:
     else:
         logger.info("Timing a few steps, to fit the run to --minutes %g.", job.options.minutes)
         with quietly():
-            budget = fitting.fit(scoring_follows=False)
+            budget = fitting.fit()
     fitting.use(budget)
     with quietly():
         fitting.planner.prepare()

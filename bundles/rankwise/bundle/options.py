@@ -45,6 +45,8 @@ def read_options(**given: Any) -> Options:
         values["gpu_memory_gb"] = presets.MEMORY_GB.get(values["preset"], presets.DEFAULT_MEMORY_GB)
     if values["quick_plan"] == "auto":
         values["quick_plan"] = migrations.quick_plan(Path(values["output_dir"] or "."))
+    if values["strided"] == "auto":
+        values["strided"] = not config or config.get("network_def::_target_") == "rankwise.build_network"
     if values["pretrained"] and (weights := Path(values["pretrained"], "models", "model.pt")).is_file():
         values["pretrained"] = str(weights)
     amp, precision = values["amp"], values["precision"]

@@ -60,7 +60,7 @@ def test_regions_are_painted_in_their_order():
 
 def train_and_score(root, **flags):
     """Train, evaluate, and return the run's losses, its rows of scores and the saved predictions."""
-    run = harness.train(root / "data", root / "run", **LEARN, **flags).succeed().folder
+    run = harness.train(root / "data", root / "run", **LEARN | flags).succeed().folder
     flags = {"checkpoint": run / "models/model.pt", "save_predictions": "true"}
     harness.start("evaluate", root / "data", root / "scores", score_seen=True, **flags).succeed()
     saved = {path.name[:-7]: np.asarray(nib.load(path).dataobj) for path in (root / "scores").glob("*.nii.gz")}
@@ -97,7 +97,7 @@ def test_nnunet_regions_with_an_ignore_value_and_its_own_split(tmp_path):
     split = [{"train": list(cases)[:4], "val": list(cases)[4:]}]
     labels = {"background": 0, "whole": [1, 2], "lesion": 2, "ignore": 3}
     forms.nnunet(tmp_path / "data", cases, split, labels=labels, regions_class_order=[1, 2])
-    _, rows, saved = train_and_score(tmp_path)
+    _, rows, saved = train_and_score(tmp_path, epochs=2)
     assert json.loads((tmp_path / "run/models/plan.json").read_text())["network"]["out_channels"] == 2
     assert [(row["case"], row["class"]) for row in rows] == [
         (n, c) for n in split[0]["val"] for c in ("whole", "lesion")

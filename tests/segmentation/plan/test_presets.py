@@ -89,11 +89,14 @@ def test_2d_takes_the_thick_slices_unless_the_patch_says_otherwise():
     assert across("prostate", patch_size=[64, 64, 3]) == (2, [64, 64, 3])
 
 
-@pytest.mark.parametrize(("size", "most_degrees"), [([9, 9, 1], 180), ([9, 15, 1], 15)])
-def test_a_slice_turns_within_itself_and_an_oblong_one_only_a_little(size, most_degrees):
+@pytest.mark.parametrize(
+    ("size", "given", "most_degrees"),
+    [([9, 9, 1], {}, 180), ([9, 15, 1], {}, 15), ([9, 9, 1], {"in_plane_degrees": 40}, 40)],
+)
+def test_a_slice_turns_within_itself_and_an_oblong_one_only_a_little(size, given, most_degrees):
     x, _, z = np.indices((41, 41, 5), np.float32)
     case = {"image": np.stack([x, z]), "foreground": [[np.ravel_multi_index((20, 20, 3), x.shape)]]}
-    crop = RandPatchd(size, foreground_share=1, rotation_prob=1, thick_axis=2).set_random_state(0)
+    crop = RandPatchd(size, foreground_share=1, rotation_prob=1, thick_axis=2, **given).set_random_state(0)
     patches = [crop(case)["image"][..., 0] for _ in range(50)]
     assert all(torch.allclose(patch[1], torch.tensor(3.0)) for patch in patches)
     angles = [abs(np.degrees(np.arctan2(float(x[0, 1] - x[0, 0]), float(x[1, 0] - x[0, 0])))) for x, _ in patches]

@@ -31,8 +31,8 @@ def record(shape, spacing, thickness_mm):
     return survey.Record(shape, shape, spacing, [statistics(np.arange(9.0))], True, 0, "", **labelled)
 
 
-def plan(case, **options):
-    found = Inspection({"a": case, "b": case}, [], ["MR"], Labels.of_dataset({}, [0, 1]))
+def plan(case, classes=2, **options):
+    found = Inspection({"a": case, "b": case}, [], ["MR"], Labels.of_dataset({}, range(classes)))
     return NnUNetRules(read_options(gpu_memory_gb=0.5, **options), "test").from_data(found)
 
 
@@ -42,7 +42,7 @@ def share(case, planned):
 
 def test_a_case_that_a_patch_holds_keeps_its_plan():
     case = record([36, 50, 35], [1.0] * 3, 20)
-    assert plan(case, quick_plan=True) == plan(case)
+    assert plan(case, quick_plan=True, strided=True) == plan(case).with_network(res_block=True)
 
 
 def test_thick_slices_stay_and_pixels_grow_until_the_patch_sees_most_of_the_case():
@@ -57,29 +57,72 @@ def test_a_flat_patch_is_convolved_within_its_slices_at_first():
     assert [kernel[2] for kernel in planned.network["kernel_size"]] == [1, 1, 1, 3, 3] and planned.batch_dice
 
 
-@pytest.mark.parametrize("thickness", [2, 30], ids=["at its own spacing", "made coarser"])
-def test_a_large_case_gets_residual_blocks(thickness):
-    case = record([200] * 3, [1.0] * 3, thickness)
+def test_only_dynunet_gets_residual_blocks_and_a_stride():
+    case = record([200] * 3, [1.0] * 3, 30)
     assert plan(case, quick_plan=True).network["res_block"] is True
-    assert "res_block" not in plan(case).network | plan(case, quick_plan=True, preset="resenc_m").network
+    for other in (plan(case, strided=True), plan(case, quick_plan=True, strided=True, preset="resenc_m")):
+        assert "res_block" not in other.network and other.network["strides"][0] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "spacing", "classes", "stride"),
+    [
+        ([200] * 3, [1.0] * 3, 2, [2, 2, 2]),
+        ([256, 256, 35], [1.25, 1.25, 7.7], 5, [2, 2, 1]),
+        ([400, 400, 200], [0.5, 0.5, 1.0], 14, [2, 2, 1]),
+        ([200] * 3, [1.0] * 3, 33, [1, 1, 1]),
+    ],
+    ids=["coarsened all round", "thick slices", "many classes", "too many"],
+)
+def test_a_strided_plan_sees_the_same_in_finer_voxels(shape, spacing, classes, stride):
+    case = record(shape, spacing, 40)
+    coarse, fine = (plan(case, classes, quick_plan=True, strided=strided) for strided in (False, True))
+    assert fine.network["strides"] == [stride, *coarse.network["strides"][1:]]
+    assert np.divide(fine.patch_size, stride).tolist() == coarse.patch_size
+    assert np.multiply(fine.spacing, stride) == pytest.approx(coarse.spacing, rel=1e-5)
+
+
+def test_slices_that_hardly_grow_are_not_resampled_for_a_strided_network():
+    case = record([256, 256, 35], [1.25, 1.25, 7.7], 40)
+    coarse = replace(plan(case, quick_plan=True), spacing=[7.0, 7.0, 8.2])
+    assert quick.strided(coarse, [case]).spacing == [3.5, 3.5, 7.7]
+
+
+def test_a_patch_or_weights_of_the_users_get_no_stride_unless_they_have_one(tmp_path):
+    case, options = record([200] * 3, [1.0] * 3, 30), {"quick_plan": True, "pretrained": str(tmp_path / "model.pt")}
+    plain, strided = (plan(case, quick_plan=True, strided=strided) for strided in (False, True))
+    assert plan(case, quick_plan=True, strided=True, patch_size=32).network["strides"][0] == [1, 1, 1]
+    for source in (plain, strided):
+        source.save(tmp_path / "plan.json")
+        assert plan(case, strided=source is plain, **options) == source
 
 
 @pytest.mark.parametrize(
     ("side", "cases", "quick_plan", "width", "probability"),
-    [(200, 100, True, 16, 0), (200, 99, True, 16, 0.2), (32, 100, True, 8, 0.2), (200, 100, False, 8, 0.2)],
-    ids=["many large cases", "fewer", "small ones", "a run that began without it"],
+    [
+        (200, 100, True, 16, 0),
+        (200, 99, True, 16, 0.2),
+        (200, 5, True, 16, 0.6),
+        (32, 100, True, 8, 0.2),
+        (200, 100, False, 8, 0.2),
+    ],
+    ids=["many large cases", "fewer", "very few", "small ones", "a run that began without it"],
 )
 def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, probability):
     config = ConfigParser.load_config_files(harness.configs(quick=True))
     config["options"] = read_options(quick_plan=quick_plan)
-    planned = plan(record([side] * 3, [1.0] * 3, 20), quick_plan=quick_plan)
-    chosen = quick.choices(replace(planned, data={"cases": cases}), 2400) if quick_plan else None
-    config["active_plan"] = replace(planned, quick=chosen)
+    planned = plan(case := record([side] * 3, [1.0] * 3, 20), quick_plan=quick_plan)
+    config["active_plan"] = replace(planned, quick=quick.choices(planned, [case] * cases, 2400) if quick_plan else None)
     value = ConfigParser(config).get_parsed_content
     assert value("network_def#filters")[0] == width
-    assert value("patch_transforms#0#rotation_prob") == value("patch_transforms#0#scale_prob") == probability
+    assert (
+        value("patch_transforms#0#rotation_prob")
+        == value("patch_transforms#0#scale_prob")
+        == pytest.approx(probability)
+    )
     assert value("device_transforms#0#transforms#1#prob") == pytest.approx(0.75 * probability)
-    assert value("optimizer#_target_") == ("rankwise.Muon" if width == 16 else "torch.optim.AdamW")
+    assert value("optimizer#_target_") == ("rankwise.Muon" if quick_plan else "torch.optim.AdamW")
+    assert value("patch_transforms#0").in_plane_degrees == (15 if quick_plan else 180)
 
 
 @pytest.mark.parametrize(

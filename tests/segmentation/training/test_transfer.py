@@ -28,6 +28,15 @@ NETWORKS = {
         "deep_supervision": True,
         "deep_supr_num": 2,
     },
+    "rankwise.StridedDynUNet": {
+        "spatial_dims": 3,
+        "kernel_size": [3] * 4,
+        "strides": [[2, 2, 1], [1, 1, 2], 2, 2],
+        "upsample_kernel_size": [[1, 1, 2], 2, 2],
+        "filters": [4, 2, 4, 8],
+        "deep_supervision": True,
+        "deep_supr_num": 2,
+    },
     "rankwise.NnUNet": {
         "kernel_size": [[3] * 3] * 4,
         "strides": STRIDES,

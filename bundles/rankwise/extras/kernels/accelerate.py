@@ -31,7 +31,7 @@ _DEPTHWISE: dict[type, type[nn.Module]] = {
     nn.GroupNorm: DepthwiseGroupNorm,
 }
 
-# These, and our own U-Net, never `view` an activation, so their layers may hand each other any layout.
+# These, and our own U-Nets, never `view` an activation, so their layers may hand each other any layout.
 # Subclasses are not trusted.
 _ANY_LAYOUT = (
     nets.DynUNet,
@@ -45,6 +45,7 @@ _ANY_LAYOUT = (
     blocks.UnetrUpBlock,
     nn.Conv3d,
 )
+_OUR_UNETS = ("rankwise.segmentation.networks.unet", "rankwise.segmentation.networks.strided")
 
 
 def accelerate(network: nn.Module, device: torch.device) -> None:
@@ -70,8 +71,8 @@ def accelerate(network: nn.Module, device: torch.device) -> None:
 
 
 def _takes_any_layout(module: nn.Module) -> bool:
-    homes = ("torch.nn.", "monai.", "rankwise.extras.kernels.", "rankwise.segmentation.networks.unet")
-    is_known = type(module) in _ANY_LAYOUT or type(module).__module__ == "rankwise.segmentation.networks.unet"
+    homes = ("torch.nn.", "monai.", "rankwise.extras.kernels.", *_OUR_UNETS)
+    is_known = type(module) in _ANY_LAYOUT or type(module).__module__ in _OUR_UNETS
     return is_known and all(type(part).__module__.startswith(homes) for part in module.modules())
 
 

@@ -75,9 +75,18 @@ class NnUNetRules:
         fine = self._plan(found, records)
         voxels = math.prod(fine.patch_size)
         plan = self._plan(found, records, quick.spacing(records, voxels, fine.network.get("slice_axis")))
-        if self._preset()[0] is None and quick.are_large(records, voxels):
-            return plan.with_network(res_block=True)  # it learns more in a short schedule, at little cost
-        return plan
+        if self._preset()[0]:
+            return plan
+        plan = plan.with_network(res_block=True)  # it learns more in a short schedule, at little cost
+        return quick.strided(plan, records) if self._may_stride() else plan
+
+    def _may_stride(self) -> bool:
+        """A patch of the user's counts in the data's voxels, and pretrained weights bring their own network."""
+        options = self.options
+        if path := options.pretrained:
+            source = Plan.beside(path, trusts(options, path))
+            return bool(options.patch_size == "auto" and source and source.network["_target_"] == quick.STRIDED)
+        return bool(options.patch_size == "auto" and options.strided)
 
     def _plan(self, found: Inspection, records: list[Record], target: np.ndarray | None = None) -> Plan:
         assert found.labels is not None

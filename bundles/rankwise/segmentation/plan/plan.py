@@ -26,6 +26,7 @@ PLAINLY_QUICK: dict[str, Any] = {
     "filters": [8, 16, 64, 128, 128, 128, 128, 128],
     "optimizer": "torch.optim.AdamW",
     "augmentation": 1,
+    "in_plane_degrees": 180,
 }
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 
@@ -83,6 +84,10 @@ class Plan:
     @property
     def augmentation(self) -> float:
         return (self.quick or PLAINLY_QUICK)["augmentation"]
+
+    @property
+    def in_plane_degrees(self) -> float:
+        return (self.quick or PLAINLY_QUICK)["in_plane_degrees"]
 
     @property
     def is_as_stored(self) -> bool:

@@ -188,9 +188,9 @@ class Planner:
         if is_swin:
             return saved.quick if saved else plan.quick or quick.FOR_SWIN
         if saved:
-            return saved.quick or quick.choices(plan, migrations.QUICK_PATCHES)
+            return saved.quick or migrations.quick_choices(plan.to_json())
         each = len(self.data.training) if options.steps_per_epoch == "auto" else options.steps_per_epoch * batch
-        return plan.quick or quick.choices(plan, options.epochs * each)
+        return plan.quick or quick.choices(plan, list(self.data.checked.records.values()), options.epochs * each)
 
     def _for_prediction(self) -> Plan:
         plan = self._from_file().with_options(vars(self.options))

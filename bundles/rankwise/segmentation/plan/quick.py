@@ -1,5 +1,6 @@
 """`quick_plan`: a spacing at which a small patch sees much of the case, and the thinnest class is still resolved."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,27 +15,34 @@ LEAST_SHARE = 0.15  # a patch that holds less of a case lacks context
 SHARES_AND_VOXELS_ACROSS = ((0.75, 5), (LEAST_SHARE, 3))
 # A flat patch's network is laid out as for slices this much thicker, so its costly first stages work within the slice.
 SLICES_TAKEN_THICKER = 3
-SMALL_PATCH_VOXELS = 200_000  # so that more memory does not take a large case's residual blocks away
+SMALL_PATCH_VOXELS = 200_000  # so that a case stays large whatever the memory
 WIDE_FILTERS = [16, 32, 48, 64, 96, 96, 96, 96]
 # A run that takes no more patches than this from a large case ends before it has learnt the cases as they are.
-PATCHES_TO_LEARN_A_CASE = 24
+PATCHES_TO_LEARN_A_CASE, MOST_AUGMENTATION = 24, 3
+IN_PLANE_DEGREES = 15  # a short run has no time to learn every angle
+STRIDED = "rankwise.StridedDynUNet"
+# An axis that has grown so much is strided, and one that has grown so little is not worth blurring.
+GROWTH_TO_STRIDE, GROWTH_TO_RESAMPLE = 1.5, 1.15
+MOST_LOGITS = 64  # for each voxel of the first stage, so that the loss stays cheap beside the convolutions
 # In a few hundred steps of AdamW, Swin UNETR may never find its smaller classes. It reads no other field.
 FOR_SWIN = PLAINLY_QUICK | {"optimizer": "rankwise.Muon"}
 
 
-def choices(plan: Plan, patches: int) -> dict[str, Any]:
+def choices(plan: Plan, records: Sequence[Record], patches: int) -> dict[str, Any]:
     """The plan's `quick`, for a run that trains on so many `patches` in all.
 
-    First stages are wider where they are cheap, as within slices, or have much to tell apart, as in large cases,
-    which are those with residual blocks. Muon moves only layers of 16 channels or more, so it goes with the latter.
+    First stages are wider where they are cheap, as within slices, or have much to tell apart, as in large cases.
+    Augmentation grows with how often the run comes back to each case. A preset's network is not tuned to large cases.
     """
-    is_large = bool(plan.network.get("res_block"))
+    is_large = "res_block" in plan.network and are_large(without_blanks(records), math.prod(plan.patch_size))
     is_wide = (is_large or plan.thick_axis is not None) and not plan.network["_target_"].endswith("MedNeXt")
-    chosen = PLAINLY_QUICK | ({"filters": WIDE_FILTERS} if is_wide else {})
-    if is_large:
-        is_learnt = patches > PATCHES_TO_LEARN_A_CASE * plan.data["cases"]
-        chosen |= {"optimizer": "rankwise.Muon", "augmentation": int(is_learnt)}
-    return chosen
+    times_learnt = (patches - 1) // (PATCHES_TO_LEARN_A_CASE * len(records))
+    return {
+        "filters": WIDE_FILTERS if is_wide else PLAINLY_QUICK["filters"],
+        "optimizer": "rankwise.Muon",
+        "augmentation": min(max(times_learnt, int(not is_large)), MOST_AUGMENTATION),
+        "in_plane_degrees": IN_PLANE_DEGREES,
+    }
 
 
 def without_blanks(records: Sequence[Record]) -> list[Record]:
@@ -76,3 +84,19 @@ def spacing(records: Sequence[Record], patch_voxels: int, slice_axis: int | None
         while patch_voxels < share * (extent / chosen)[seen].prod() and (free := chosen < limit).any():
             chosen = np.minimum(np.maximum(chosen, 1.03 * chosen[free].min()), limit)
     return np.asarray(chosen)
+
+
+def strided(plan: Plan, records: Sequence[Record]) -> Plan:
+    """The same DynUNet over the same field of view, with halved voxels along the axes that were coarsened most."""
+    coarse, own = np.array(plan.spacing, float), median_spacing(records)
+    growth, stride = coarse / own, np.ones(3, int)
+    for axis in np.argsort(-growth, kind="stable"):
+        if growth[axis] >= GROWTH_TO_STRIDE and 2 * stride.prod() * plan.out_channels <= MOST_LOGITS:
+            stride[axis] = 2
+    if stride.max() == 1:
+        return plan
+    (first, *kernels), (_, *strides) = plan.network["kernel_size"], plan.network["strides"]
+    first = np.where(stride > 1, 3, first).tolist()  # or it would pass over every other voxel
+    finer = np.where(growth < GROWTH_TO_RESAMPLE, own, coarse / stride)
+    plan = replace(plan, spacing=[float(f"{x:.6g}") for x in finer], patch_size=(stride * plan.patch_size).tolist())
+    return plan.with_network(_target_=STRIDED, kernel_size=[first, *kernels], strides=[stride.tolist(), *strides])

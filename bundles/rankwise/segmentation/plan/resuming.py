@@ -21,7 +21,7 @@ from rankwise.segmentation.plan.plan import WINNING_OPTIONS, Plan
 
 OPTIONS = (
     *("preset", "gpu_memory_gb", "quick_plan", "feature_size", "legacy_merging", "modality", *WINNING_OPTIONS),
-    *("weights_channels", "weights_classes"),
+    *("weights_channels", "weights_classes", "strided"),
 )
 
 

@@ -57,8 +57,8 @@ class RandPatchd(Randomizable, Transform):
     Args:
         foreground_share: the last part of the global batch, whose patches are centred on a random class's voxel as
             far as the case's edges allow. A sample that is drawn for a rare class is centred on that, in any slot.
-        thick_axis: rotate and scale only in the plane across this axis, and then by any angle. A single slice turns
-            by at most 15 degrees if one of its sides is over 1.5 times the other.
+        thick_axis: rotate and scale only in the plane across this axis, and then by up to `in_plane_degrees`. A single
+            slice turns by at most 15 degrees if one of its sides is over 1.5 times the other.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class RandPatchd(Randomizable, Transform):
         thick_axis: int | None = None,
         mirror_axes: Sequence[int] = (),
         mirror_prob: float = 0.5,
+        in_plane_degrees: float = 180.0,
     ) -> None:
         self.size = np.array(patch_size)
         self.foreground_share = foreground_share
@@ -82,6 +83,7 @@ class RandPatchd(Randomizable, Transform):
         self.thick_axis = thick_axis
         self.mirror_axes = mirror_axes
         self.mirror_prob = mirror_prob
+        self.in_plane_degrees = in_plane_degrees
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         start, matrix = self._start(data), self._matrix()
@@ -113,7 +115,7 @@ class RandPatchd(Randomizable, Transform):
             return None
         in_plane = np.arange(3) != self.thick_axis
         is_oblong_slice = (self.size[~in_plane] == 1).any() and self.size.max() > 1.5 * self.size[in_plane].min()
-        in_plane_degrees = 15.0 if is_oblong_slice else 180.0
+        in_plane_degrees = min(self.in_plane_degrees, 15.0 if is_oblong_slice else 180.0)
         limits = np.full(3, self.rotation_degrees) if in_plane.all() else in_plane_degrees * ~in_plane
         angles = self.R.uniform(-1, 1, 3) * (limits if rotate else 0)
         factor = self.R.uniform(self.scale_range[0], self.scale_range[1]) if scale else 1.0
