@@ -52,8 +52,8 @@ _NAMES = {
     "segmentation.training.trained": "CheckpointLoader",
     "segmentation.training.validator": "Validator",
     "segmentation.training.weights": "ModelSaver PretrainedLoader",
-    "segmentation.transforms.intensity": "KeepZerosd LabelsToRegionsd NormalizePatchd RandBlurd RandBrightnessd "
-    "RandContrastd RandGammad RandLowResolutiond RandNoised RandScaled RandShiftd",
+    "segmentation.transforms.intensity": "KeepZerosd LabelsToRegionsd NormalizePatchd RandBlobd RandBlurd "
+    "RandBrightnessd RandContrastd RandGammad RandLowResolutiond RandNoised RandScaled RandShiftd",
     "segmentation.transforms.nnunet": "CoarseCopyd NnUNetResampled",
     "segmentation.transforms.patch": "RandPatchd RandQuarterTurnd",
     "segmentation.transforms.preprocess": "Compactd CropToNonzerod LoadCased Normalized Resampled",

@@ -71,6 +71,7 @@ from rankwise.segmentation.training.weights import PretrainedLoader as Pretraine
 from rankwise.segmentation.transforms.intensity import KeepZerosd as KeepZerosd
 from rankwise.segmentation.transforms.intensity import LabelsToRegionsd as LabelsToRegionsd
 from rankwise.segmentation.transforms.intensity import NormalizePatchd as NormalizePatchd
+from rankwise.segmentation.transforms.intensity import RandBlobd as RandBlobd
 from rankwise.segmentation.transforms.intensity import RandBlurd as RandBlurd
 from rankwise.segmentation.transforms.intensity import RandBrightnessd as RandBrightnessd
 from rankwise.segmentation.transforms.intensity import RandContrastd as RandContrastd

@@ -103,7 +103,7 @@ class Fitting:
         for name in self.recipes.all:
             if chosen and chosen[1].steps(self._left(chosen[1])) < self._least_steps(name, chosen[2], most) * DEARER:
                 break  # not even the cheaper recipe would get so far
-            self._try(name, trial.few_cases() | self._scaling("auto"))
+            self._try(name, trial.few_cases(self.planner.data) | self._scaling("auto"))
             cost = trial.estimate(self.config, self._timing(FIRST_TIMING))
             scale = self.config.get_parsed_content("train::dataloader").batch_scale
             least = self._least_steps(name, scale, most)

@@ -1,7 +1,7 @@
 """Timing a running config's own trainer and validation, with nothing written but the cache."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ from ignite.engine import Events
 from monai.bundle import ConfigParser
 
 from rankwise.core.ranks import world
+from rankwise.segmentation.data.data import Data
 from rankwise.segmentation.data.survey import Record
 from rankwise.segmentation.plan.budget import Cost
+from rankwise.segmentation.plan.quick import without_blanks
 from rankwise.segmentation.training.self_training import ROUNDS
 
 WARM_UP_STEPS, FEWEST_STEPS = 2, 3
@@ -64,19 +66,28 @@ def cache(config: ConfigParser) -> float:
     return _seconds(lambda: (training.start(), training.prepare(), validation.prepare()))
 
 
-def few_cases() -> dict[str, Any]:
-    """Overrides that leave each rank two cases to train on and one to validate, and too few steps to compile for."""
-    ranks, predicted = world.current().size, "(@data.validation or (@data.training if @options.unlabelled else []))"
+def _size(records: Iterable[Record]) -> float:
+    return float(sum(np.prod(np.multiply(record.cropped_shape, record.spacing)) for record in records))
+
+
+def _records(data: Data, items: Sequence[Any]) -> list[Record]:
+    return [data.checked.records[str(data.name_of(item))] for item in items]
+
+
+def few_cases(data: Data) -> dict[str, Any]:
+    """Overrides that leave each rank two cases to train on and one to validate, and too few steps to compile for.
+
+    The latter are of average size without their blank margins, since a case's windows are not in proportion to it.
+    """
+    ranks, group = world.current().size, "training" if data.options.unlabelled and not data.validation else "validation"
+    sizes = np.array([_size([one]) for one in without_blanks(_records(data, getattr(data, group)))])
+    typical = np.argsort(abs(sizes - sizes.sum() / max(len(sizes), 1)), kind="stable")[:ranks]
     return {
         "epochs": 50,
         "steps_per_epoch": 100,
         "train::dataset::data": f"$@data.training[:{2 * ranks}]",
-        "validate::dataset::data": f"${predicted}[:{ranks}]",
+        "validate::dataset::data": f"$[{', '.join(f'@data.{group}[{index}]' for index in typical)}]",
     }
-
-
-def _size(records: Iterable[Record]) -> float:
-    return float(sum(np.prod(np.multiply(record.cropped_shape, record.spacing)) for record in records))
 
 
 def estimate(config: ConfigParser, seconds: float) -> Cost:
@@ -85,7 +96,10 @@ def estimate(config: ConfigParser, seconds: float) -> Cost:
     training, validation = (config.get_parsed_content(f"{group}::dataset").data for group in ("train", "validate"))
 
     def size(items: list[Any]) -> float:
-        return _size(data.checked.records[data.name_of(item)] for item in items)
+        return _size(_records(data, items))
+
+    def filled(items: list[Any]) -> float:
+        return _size(without_blanks(_records(data, items)))
 
     caching = cache(config) / size([*training, *validation])
     step, validating = time_steps(config, seconds), 0.0
@@ -93,7 +107,8 @@ def estimate(config: ConfigParser, seconds: float) -> Cost:
         evaluator = config.get_parsed_content("validate::evaluator")
         if (validating := _seconds(evaluator.run)) < REPEATED_UNDER_SECONDS:
             validating = _seconds(evaluator.run)
-        validating /= size(validation)
+        validating /= filled(validation)
     uncached = size([*data.training, *data.validation]) - size([*training, *validation])
-    labelling = len(ROUNDS) * _size(data.unlabelled.records.values()) * (validating + 2 * caching)
-    return Cost(step, validating * size(data.validation), caching * uncached, labelling)
+    unlabelled = list(data.unlabelled.records.values())
+    labelling = len(ROUNDS) * (validating * _size(without_blanks(unlabelled)) + 2 * caching * _size(unlabelled))
+    return Cost(step, validating * filled(data.validation), caching * uncached, labelling)

@@ -121,6 +121,7 @@ def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, proba
         == pytest.approx(probability)
     )
     assert value("device_transforms#0#transforms#1#prob") == pytest.approx(0.75 * probability)
+    assert len(value("device_transforms#0#transforms")) == (3 if probability > 0.2 else 2)  # the third adds blobs
     assert value("optimizer#_target_") == ("rankwise.Muon" if quick_plan else "torch.optim.AdamW")
     assert value("patch_transforms#0").in_plane_degrees == (15 if quick_plan else 180)
 

@@ -41,6 +41,7 @@ def intensities(prob, channel_prob):
     return [
         rankwise.RandBlurd(prob, [0.5, 1], channel_prob),
         rankwise.RandBrightnessd(prob, [0.75, 1.25]),
+        rankwise.RandBlobd(prob, [-2, 8]),
         rankwise.RandContrastd(prob, [0.75, 1.25]),
         rankwise.RandLowResolutiond(prob, [0.5, 1], channel_prob, thick_axis=1),
         rankwise.RandGammad(prob, [0.7, 1.5], invert=True),

@@ -395,3 +395,13 @@ def test_a_users_transform_may_come_before_the_crop():
     )
     assert torch.equal(doubled["image"], 2 * plain["image"].float())
     assert torch.equal(doubled["label"], plain["label"])
+
+
+def test_a_blob_has_its_height_and_radii_and_leaves_the_rest():
+    inside = []
+    for seed in range(20):
+        transform = seeded(intensity.RandBlobd(1, [5, 5], radii=[0.1, 0.1]), seed)
+        added = transform({"image": torch.ones(1, 40, 60, 80)})["image"][0] - 1
+        assert added.max() == pytest.approx(5, abs=0.05) and (added.abs() < 1e-3).float().mean() > 0.95
+        inside.append([int((added > 5 / np.e).any(others).sum()) for others in ((1, 2), (0, 2), (0, 1))])
+    assert np.median(inside, axis=0).tolist() == [8, 12, 16]

@@ -201,6 +201,28 @@ class RandScaled(RandShiftd):
         x.mul_(1 + amounts[0])
 
 
+class RandBlobd(_RandChannels):
+    """Adds a large, soft blob whose height is from `range`, as a full stomach or a coil's glare would.
+
+    Instance norm cancels a change to the whole image, but such a blob dims all else. `radii` are shares of the patch.
+    """
+
+    def __init__(self, prob: float, range: Sequence[float], radii: Sequence[float] = (0.1, 0.3)) -> None:
+        super().__init__(prob, range)
+        self.smallest, self.largest = radii
+
+    def amounts(self, state: np.random.RandomState, axes: int, *shared: float) -> Sequence[float]:
+        height, centre = state.uniform(self.low, self.high), state.random(axes)
+        return [height, *centre, *state.uniform(self.smallest, self.largest, axes)]
+
+    def alter(self, x: Tensor, *amounts: Any) -> None:
+        blob, axes = amounts[0], x.ndim - 1
+        for axis, size in enumerate(x.shape[1:], start=1):
+            places = ((torch.arange(size, device=x.device) + 0.5) / size).view(-1, *[1] * (axes - axis))
+            blob = blob * torch.exp(-(((places - amounts[axis]) / amounts[axes + axis]) ** 4).clamp_max(20))
+        x.add_(blob)
+
+
 class RandContrastd(_RandChannels):
     """Stretches about the mean, within the channel's range."""
 
