@@ -145,7 +145,8 @@ def test_it_resumes_bit_for_bit_and_notices_other_scans_or_masks(run, dataset, s
 
 @pytest.mark.slow
 def test_three_ranks_of_which_one_sits_out_do_the_same(dataset, spare, tmp_path):
-    flags = {**LEARNS, "unlabelled": spare / "scans", "epochs": 2}
+    calm = {"network_def#res_block": False, "quick_augmentation": 1}  # or 120 steps magnify the rounding too much
+    flags = {**LEARNS, **calm, "unlabelled": spare / "scans", "epochs": 2}
     one, three = (train(dataset, tmp_path / str(n), ranks=n, **flags).succeed().folder for n in (1, 3))
     trusted = [
         torch.load(max(own.glob("checkpoints/step_*.pt")), weights_only=True)["engine"]["handlers"]["SelfTraining 1"]
