@@ -57,8 +57,9 @@ def test_a_flat_patch_is_convolved_within_its_slices_at_first():
     assert [kernel[2] for kernel in planned.network["kernel_size"]] == [1, 1, 1, 3, 3] and planned.batch_dice
 
 
-def test_only_dynunet_gets_residual_blocks_and_a_stride():
-    case = record([200] * 3, [1.0] * 3, 30)
+@pytest.mark.parametrize("thickness", [2, 30], ids=["at its own spacing", "made coarser"])
+def test_only_dynunet_gets_residual_blocks_and_a_stride(thickness):
+    case = record([200] * 3, [1.0] * 3, thickness)
     assert plan(case, quick_plan=True).network["res_block"] is True
     for other in (plan(case, strided=True), plan(case, quick_plan=True, strided=True, preset="resenc_m")):
         assert "res_block" not in other.network and other.network["strides"][0] == [1, 1, 1]
@@ -102,7 +103,7 @@ def test_a_patch_or_weights_of_the_users_get_no_stride_unless_they_have_one(tmp_
     [
         (200, 100, True, 16, 0),
         (200, 99, True, 16, 0.2),
-        (200, 5, True, 16, 0.6),
+        (200, 5, True, 16, 0.2 * 3),
         (32, 100, True, 8, 0.2),
         (200, 100, False, 8, 0.2),
     ],
@@ -115,11 +116,7 @@ def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, proba
     config["active_plan"] = replace(planned, quick=quick.choices(planned, [case] * cases, 2400) if quick_plan else None)
     value = ConfigParser(config).get_parsed_content
     assert value("network_def#filters")[0] == width
-    assert (
-        value("patch_transforms#0#rotation_prob")
-        == value("patch_transforms#0#scale_prob")
-        == pytest.approx(probability)
-    )
+    assert value("patch_transforms#0#rotation_prob") == value("patch_transforms#0#scale_prob") == probability
     assert value("device_transforms#0#transforms#1#prob") == pytest.approx(0.75 * probability)
     assert len(value("device_transforms#0#transforms")) == (3 if probability > 0.2 else 2)  # the third adds blobs
     assert value("optimizer#_target_") == ("rankwise.Muon" if quick_plan else "torch.optim.AdamW")

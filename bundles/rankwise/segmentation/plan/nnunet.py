@@ -15,16 +15,11 @@ from rankwise.segmentation.networks.weights import Weights
 from rankwise.segmentation.options import Options
 from rankwise.segmentation.plan import presets, quick
 from rankwise.segmentation.plan import topology as rules
-from rankwise.segmentation.plan.plan import Plan
+from rankwise.segmentation.plan.plan import Plan, rounded
 from rankwise.segmentation.plan.planner import trusts
 
 # nnU-Net's special channel names.
 SCHEMES = {"ct": "ct", "nonorm": "none", "rescale_to_0_1": "rescale", "rgb_to_0_1": "rgb"}
-
-
-def _rounded(value: Any) -> float:
-    """So that two machines, whose sums differ in the last bits, make the same plan."""
-    return float(f"{value:.6g}")
 
 
 def pooled_intensity(channel: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -36,7 +31,7 @@ def pooled_intensity(channel: Sequence[dict[str, Any]]) -> dict[str, float]:
     share_below = sum(np.interp(grid, case, QUANTILE_LEVELS, left=0) for case in quantiles) / len(quantiles)
     low, high = np.interp([0.005, 0.995], share_below, grid)
     found = {"low": low, "high": high, "mean": means.mean(), "std": max(variance**0.5, 1e-8)}
-    return {name: _rounded(value) for name, value in found.items()}
+    return {name: rounded(value) for name, value in found.items()}
 
 
 def normalization(channels: Sequence[str], records: Sequence[Record]) -> list[dict[str, Any]]:
@@ -123,7 +118,7 @@ class NnUNetRules:
             channels=found.channels,
             labels=found.labels,
             orientation="RAS",
-            spacing=[None if axis == slice_axis else _rounded(length) for axis, length in enumerate(in_ras(spacing))],
+            spacing=[None if axis == slice_axis else rounded(length) for axis, length in enumerate(in_ras(spacing))],
             interpolation="cubic",
             normalization=normalization(found.channels, list(found.records.values())),
             patch_size=turned.patch,

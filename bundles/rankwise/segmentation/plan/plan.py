@@ -35,6 +35,11 @@ def is_orientation(text: str) -> bool:
     return len(text) == 3 and all(any(letter in text for letter in pair) for pair in ("RL", "AP", "SI"))
 
 
+def rounded(value: Any) -> float:
+    """So that two machines, whose sums differ in the last bits, make the same plan."""
+    return float(f"{value:.6g}")
+
+
 def plan_text(content: Mapping[str, Any]) -> str:
     spread_out = json.dumps(content, indent=2, ensure_ascii=False)
     return re.sub(r"\[\n[-+\d\s.,e]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), spread_out) + "\n"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankwise.segmentation.data.survey import Record
-from rankwise.segmentation.plan.plan import PLAINLY_QUICK, Plan
+from rankwise.segmentation.plan.plan import PLAINLY_QUICK, Plan, rounded
 
 LEAST_SHARE = 0.15  # a patch that holds less of a case lacks context
 # Until a patch holds this share of a median case, voxels grow, as long as so many lie across the thinnest class.
@@ -98,5 +98,5 @@ def strided(plan: Plan, records: Sequence[Record]) -> Plan:
     (first, *kernels), (_, *strides) = plan.network["kernel_size"], plan.network["strides"]
     first = np.where(stride > 1, 3, first).tolist()  # or it would pass over every other voxel
     finer = np.where(growth < GROWTH_TO_RESAMPLE, own, coarse / stride)
-    plan = replace(plan, spacing=[float(f"{x:.6g}") for x in finer], patch_size=(stride * plan.patch_size).tolist())
+    plan = replace(plan, spacing=[*map(rounded, finer)], patch_size=(stride * plan.patch_size).tolist())
     return plan.with_network(_target_=STRIDED, kernel_size=[first, *kernels], strides=[stride.tolist(), *strides])
