@@ -278,7 +278,7 @@ def refusals():
 
 
 def test_what_ranks_would_get_wrong_is_refused():
-    assert harness.start_ranks(refusals, ranks=2).succeed().output.count("refused\n") == 8
+    assert harness.start_ranks(refusals, ranks=2).succeed().output.count("refused") == 8
 
 
 @pytest.mark.parametrize(
