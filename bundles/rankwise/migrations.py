@@ -159,6 +159,7 @@ def quick_choices(plan: Config) -> Config:
         "optimizer": "rankwise.Muon" if is_large else "torch.optim.AdamW",
         "augmentation": int(not is_large or plan["data"]["cases"] < 100),
         "in_plane_degrees": 180,
+        "head_bias": 0,
     }
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from monai.bundle import ConfigParser
 
 import harness
-from rankwise import Predictor
+from rankwise import Predictor, build_network
 from rankwise.bundle.options import read_options
 from rankwise.segmentation.data import images, survey
 from rankwise.segmentation.data.data import Inspection
@@ -130,6 +131,20 @@ def test_the_quick_recipe_follows_the_plan(side, cases, quick_plan, width, proba
 )
 def test_the_thinnest_class_limits_the_spacing(side, thickness, expected):
     assert quick.spacing([record([side] * 3, [1.0] * 3, thickness)], 40**3) == pytest.approx([expected] * 3)
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("thickness", "is_sparse"), [(20, True), (24, False)], ids=["0.8% of a case", "1.4%"])
+def test_sparse_labels_start_unlikely_and_get_dice_over_the_batch(thickness, is_sparse, strided):
+    case = record([100] * 3, [1.0] * 3, thickness)
+    planned = plan(case, 3, quick_plan=True, strided=strided)
+    planned = replace(planned, quick=quick.choices(planned, [case], 2400))
+    assert planned.batch_dice == is_sparse and (planned.network["_target_"] == quick.STRIDED) == strided
+    regions = replace(planned, labels=Labels.of_brats("brats2021"))
+    for one, first in ((planned, 0), (regions, -5)):
+        heads = build_network(one, filters=[2] * 8)(torch.zeros(1, 1, *one.patch_size))
+        biases = [head.detach().mean((0, 2, 3, 4)).tolist() for head in heads]
+        assert len(heads) > 1 and biases == [pytest.approx([first, -5, -5] if is_sparse else [0] * 3)] * len(heads)
 
 
 def test_a_2d_network_only_has_to_see_its_slice():

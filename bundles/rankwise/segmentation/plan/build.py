@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from monai.bundle import ConfigComponent
-from monai.networks.nets import MedNeXt
+from monai.networks.nets import DynUNet, MedNeXt
 from monai.transforms import LoadImaged, Transform
 from monai.transforms.io.array import SUPPORTED_READERS
 from torch import nn
@@ -103,6 +103,10 @@ def build_network(plan: Plan, **changes: Any) -> nn.Module:
         logger.info("The weights keep their architecture, so network_def's %s does not apply.", ", ".join(unheeded))
     network = _instantiate(spec)
     network.rankwise_spec = spec
+    if plan.quick and isinstance(network, DynUNet):
+        for name, weight in network.named_parameters():
+            if re.fullmatch(r"(output_block|deep_supervision_heads)\..*bias", name):
+                weight.data[0 if plan.sigmoid else 1 :] += plan.quick["head_bias"]
     return network
 
 

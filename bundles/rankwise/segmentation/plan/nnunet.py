@@ -73,6 +73,7 @@ class NnUNetRules:
         if self._preset()[0]:
             return plan
         plan = plan.with_network(res_block=True)  # it learns more in a short schedule, at little cost
+        plan = replace(plan, batch_dice=plan.batch_dice or quick.are_sparse(records))  # then many patches are empty
         return quick.strided(plan, records) if self._may_stride() else plan
 
     def _may_stride(self) -> bool:

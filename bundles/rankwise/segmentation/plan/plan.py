@@ -27,6 +27,7 @@ PLAINLY_QUICK: dict[str, Any] = {
     "optimizer": "torch.optim.AdamW",
     "augmentation": 1,
     "in_plane_degrees": 180,
+    "head_bias": 0,
 }
 NEEDS = {"ct": ("low", "high", "mean", "std"), "window": ("low", "high")}
 

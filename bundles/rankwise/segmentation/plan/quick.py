@@ -20,6 +20,8 @@ WIDE_FILTERS = [16, 32, 48, 64, 96, 96, 96, 96]
 # A run that takes no more patches than this from a large case ends before it has learnt the cases as they are.
 PATCHES_TO_LEARN_A_CASE, MOST_AUGMENTATION = 24, 3
 IN_PLANE_DEGREES = 15  # a short run has no time to learn every angle
+# Where labels fill less of a case, a network that starts at even odds spends its steps on unlearning them.
+SPARSE_SHARE, SPARSE_HEAD_BIAS = 0.01, -5
 STRIDED = "rankwise.StridedDynUNet"
 # An axis that has grown so much is strided, and one that has grown so little is not worth blurring.
 GROWTH_TO_STRIDE, GROWTH_TO_RESAMPLE = 1.5, 1.15
@@ -34,7 +36,8 @@ def choices(plan: Plan, records: Sequence[Record], patches: int) -> dict[str, An
     First stages are wider where they are cheap, as within slices, or have much to tell apart, as in large cases.
     Augmentation grows with how often the run comes back to each case. A preset's network is not tuned to large cases.
     """
-    is_large = "res_block" in plan.network and are_large(without_blanks(records), math.prod(plan.patch_size))
+    is_dynunet = "res_block" in plan.network
+    is_large = is_dynunet and are_large(without_blanks(records), math.prod(plan.patch_size))
     is_wide = (is_large or plan.thick_axis is not None) and not plan.network["_target_"].endswith("MedNeXt")
     times_learnt = (patches - 1) // (PATCHES_TO_LEARN_A_CASE * len(records))
     return {
@@ -42,6 +45,7 @@ def choices(plan: Plan, records: Sequence[Record], patches: int) -> dict[str, An
         "optimizer": "rankwise.Muon",
         "augmentation": min(max(times_learnt, int(not is_large)), MOST_AUGMENTATION),
         "in_plane_degrees": IN_PLANE_DEGREES,
+        "head_bias": SPARSE_HEAD_BIAS if is_dynunet and are_sparse(records) else 0,
     }
 
 
@@ -73,6 +77,12 @@ def are_large(records: Sequence[Record], patch_voxels: int) -> bool:
     return bool(
         min(patch_voxels, SMALL_PATCH_VOXELS) < share * (median_extent(records) / median_spacing(records)).prod()
     )
+
+
+def are_sparse(records: Sequence[Record]) -> bool:
+    """Whether the labels fill next to nothing of a median case, as lesions do."""
+    shares = [sum(record.label_voxels) / math.prod(record.cropped_shape) for record in without_blanks(records)]
+    return bool(np.median(shares) < SPARSE_SHARE)
 
 
 def spacing(records: Sequence[Record], patch_voxels: int, slice_axis: int | None = None) -> np.ndarray:
