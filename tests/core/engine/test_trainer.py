@@ -274,11 +274,11 @@ def refusals():
         for cause, engine in engines.items():
             with pytest.raises(UserError, match=cause):
                 engine.run()
-            print("refused", flush=True)
+            print("refused\n", end="", flush=True)  # in one write, since the ranks share the log
 
 
 def test_what_ranks_would_get_wrong_is_refused():
-    assert harness.start_ranks(refusals, ranks=2).succeed().output.count("refused") == 8
+    assert harness.start_ranks(refusals, ranks=2).succeed().output.count("refused\n") == 8
 
 
 @pytest.mark.parametrize(
