@@ -16,8 +16,10 @@ import card
 import harness
 from card import BACKEND, DEVICE
 from harness import losses, records
+from rankwise import Predictor
 from rankwise_tools.data import phantoms
 from rankwise_tools.running.adopt import adopt
+from segmentation.plan.test_cascade import write_walls
 from tools.running import test_adopt
 
 GPUS = torch.cuda.device_count()
@@ -143,6 +145,48 @@ class TestCompiling:
     def test_two_compiled_ranks_keep_the_losses(self, dataset, gpu_run, tmp_path):
         train(dataset, tmp_path, {"+train#handlers": [{"_target_": "card.Trace"}]}, compile=True, **ONE_CARD).succeed()
         assert losses(tmp_path) == pytest.approx(losses(gpu_run), abs=5 * CLOSE)
+
+
+def dice(folder):
+    return records(folder, "validation")[-1]["mean_dice"]
+
+
+class TestShortRuns:
+    def learn(self, data, folder, **flags):
+        flags = {"quick": True, "epochs": 3, "steps_per_epoch": 40, "num_workers": 2, **flags}
+        return start("train", data, folder, **flags).succeed().folder
+
+    @pytest.mark.parametrize("precision", ["fp16", "bf16"] if DEVICE == "cuda" else ["fp32"])
+    def test_muon_learns_and_the_model_scores_the_same_on_the_cpu(self, dataset, tmp_path, precision):
+        run = self.learn(dataset, tmp_path / "run", precision=precision, channels_last=True, ema_decay=0.9)
+        assert dice(run) > 0.8
+        start("evaluate", dataset, tmp_path, checkpoint=run / "models/model_final.pt", device="cpu").succeed()
+        assert dice(tmp_path) == pytest.approx(dice(run), abs=CLOSE)
+
+    def test_a_cascade_predicts_as_on_the_cpu(self, tmp_path):
+        data = write_walls(tmp_path / "walls")
+        run = self.learn(data, tmp_path / "run", patch_size=[16] * 3, epochs=4)
+        assert Predictor.load(run, device="cpu").plan.cascade and dice(run) > 0.8
+        image = data / "imagesTr/case_0.nii.gz"
+        ours, on_cpu = (np.asarray(Predictor.load(run, device=on).predict(image).dataobj) for on in (DEVICE, "cpu"))
+        assert (ours != on_cpu).sum() < CLOSE * on_cpu.sum()
+
+    def test_a_scaled_batch_learns_from_unlabelled_scans(self, dataset, tmp_path):
+        for index in range(4):
+            image, _ = phantoms.organ(100 + index, (14, 26, 14))
+            phantoms.save(tmp_path / f"scans/new_{index}.nii.gz", image, np.eye(4))
+        run = self.learn(dataset, tmp_path / "run", unlabelled=tmp_path / "scans", batch_scale=2, steps_per_epoch=60)
+        assert dice(run) > 0.8 and len(list(run.glob("unlabelled/epoch_2/*.nii.gz"))) == 4
+
+
+class TestPresets:
+    @pytest.mark.parametrize("preset", ["resenc_m", "mednext", "2d"])
+    def test_a_preset_trains_as_on_the_cpu(self, dataset, tmp_path, preset):
+        flags = {"preset": preset, "epochs": 1, "steps_per_epoch": 3}
+        train(dataset, tmp_path / "cpu", **flags, device="cpu").succeed()
+        train(dataset, tmp_path / "gpu", **flags, precision="auto").succeed()
+        assert losses(tmp_path / "gpu")[0] == pytest.approx(losses(tmp_path / "cpu")[0], abs=5 * CLOSE)
+        assert all(map(math.isfinite, losses(tmp_path / "gpu"))) and len(records(tmp_path / "gpu", "validation")) == 1
 
 
 class TestAdopted:

@@ -113,10 +113,8 @@ def test_if_the_coarse_stage_finds_nothing_the_fine_one_looks_everywhere():
     assert LABELS.decide(two_stages(image)[0].whole()).nonzero().tolist() == [[1, 2, 3]]
 
 
-@pytest.fixture(scope="module")
-def walls(tmp_path_factory):
+def write_walls(root):
     """The thin wall of a ball, somewhere in a case that is 27 times the patch."""
-    root = tmp_path_factory.mktemp("walls")
     for index in range(5):
         random = np.random.RandomState(index)
         radius = np.linalg.norm(np.indices([48] * 3).T - random.uniform(15, 33, 3), axis=-1)
@@ -126,6 +124,11 @@ def walls(tmp_path_factory):
         phantoms.save(root / f"imagesTr/case_{index}.nii.gz", image, np.eye(4))
         phantoms.save(root / f"labelsTr/case_{index}.nii.gz", wall.astype(np.uint8), np.eye(4))
     return root
+
+
+@pytest.fixture(scope="module")
+def walls(tmp_path_factory):
+    return write_walls(tmp_path_factory.mktemp("walls"))
 
 
 @pytest.fixture(scope="module")
