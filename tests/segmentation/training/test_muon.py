@@ -35,16 +35,22 @@ def train(net, optimizer, seeds):
 def test_singular_values_come_near_one_and_their_vectors_stay(shape):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    values = left.T @ orthogonalised(left * torch.logspace(-3, -5, min(shape)) @ right) @ right.T
+    values = left.T @ orthogonalised([left * torch.logspace(-3, -5, min(shape)) @ right])[0] @ right.T
     assert 0.65 < values.diag().min() <= values.diag().max() < 1.25
     torch.testing.assert_close(values, values.diag().diag(), atol=5e-3, rtol=0)
 
 
 def test_directions_without_a_gradient_get_no_step():
     torch.manual_seed(0)
-    assert not orthogonalised(torch.zeros(16, 32)).any()
-    values = torch.linalg.svdvals(orthogonalised(torch.randn(96, 1) @ torch.randn(1, 2592)))
+    assert not orthogonalised([torch.zeros(16, 32)])[0].any()
+    values = torch.linalg.svdvals(orthogonalised([torch.randn(96, 1) @ torch.randn(1, 2592)])[0])
     assert values[0] > 0.65 and values[1] < 0.01
+
+
+def test_a_matrix_gets_in_a_batch_what_it_gets_alone():
+    torch.manual_seed(0)
+    matrices = [torch.randn(16, 432) * 1e-6, torch.randn(48, 16) * 1e3, torch.zeros(16, 16)]
+    torch.testing.assert_close(orthogonalised(matrices), [orthogonalised([matrix])[0] for matrix in matrices])
 
 
 def test_steps_equal_those_of_torchs_muon_and_adamw(monkeypatch):

@@ -1,6 +1,6 @@
 """Muon (Jordan et al. 2024), scaled to take AdamW's rate (Liu et al. 2025). torch's own takes no convolutions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,21 +11,26 @@ POLYNOMIAL, ITERATIONS = (3.4445, -4.775, 2.0315), 5
 ADAMW_RMS = 0.2  # of a typical step, in units of the rate
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
+def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
     """The same singular vectors, with singular values near 1. Those under a 500th of the norm stay small.
 
-    Newton and Schulz's iteration runs on the Gram matrix, which for a 3D kernel is 27 times smaller.
+    Newton and Schulz's iteration runs on the Gram matrix, which for a 3D kernel is 27 times smaller. The matrices'
+    shorter sides must be equal: they go through it as one batch, since a GPU would else wait for each small product.
     """
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    matrix = matrix / matrix.norm().clamp(min=1e-12)
-    gram = (matrix @ matrix.T).double()  # the iteration magnifies rounding, which TF32 would not survive
-    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    are_tall = [matrix.shape[0] > matrix.shape[1] for matrix in matrices]
+    grams = [
+        matrix.T @ matrix if is_tall else matrix @ matrix.T for matrix, is_tall in zip(matrices, are_tall, strict=True)
+    ]
+    gram = torch.stack(grams).double()  # the iteration magnifies rounding, which TF32 would not survive
+    squared_norms = gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-24)[:, None, None]
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    product, gram = identity * squared_norms.rsqrt(), gram / squared_norms
     constant, linear, square = POLYNOMIAL
     for _ in range(ITERATIONS):
-        factor = torch.addmm(gram, gram, gram, beta=linear, alpha=square).add_(identity, alpha=constant)
-        product, gram = factor @ product, factor @ gram @ factor
-    return product.to(matrix.dtype) @ matrix
+        factor = torch.baddbmm(gram, gram, gram, beta=linear, alpha=square).add_(identity, alpha=constant)
+        product, gram = factor.bmm(product), factor.bmm(gram).bmm(factor)
+    parts = zip(matrices, product.to(matrices[0].dtype), are_tall, strict=True)
+    return [matrix @ own.T if is_tall else own @ matrix for matrix, own, is_tall in parts]
 
 
 class Muon(torch.optim.AdamW):
@@ -34,33 +39,34 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        wide = [
-            (group, weight, weight.grad)
-            for group in self.param_groups
-            for weight in group["params"]
-            if weight.grad is not None and weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST
-        ]
-        for group, weight, gradient in wide:
-            self._move(group, weight, gradient)
-            weight.grad = None  # so that AdamW passes it over
+        gradients = {}
+        for group in self.param_groups:
+            by_side: dict[int, list[Tensor]] = {}
+            for weight in group["params"]:
+                if weight.grad is not None and weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST:
+                    by_side.setdefault(min(len(weight), weight.shape[1:].numel()), []).append(weight)
+            for weights in by_side.values():
+                self._move(group, weights)
+                for weight in weights:
+                    gradients[weight], weight.grad = weight.grad, None  # so that AdamW passes it over
         super().step()
-        for _, weight, gradient in wide:
+        for weight, gradient in gradients.items():
             weight.grad = gradient
         return loss
 
     @torch.no_grad()
-    def _move(self, group: dict[str, Any], weight: Tensor, gradient: Tensor) -> None:
-        state = self.state[weight]
-        if not state:  # AdamW loads no state that lacks a step
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-        momentum, beta = state["exp_avg"], group["betas"][0]
+    def _move(self, group: dict[str, Any], weights: list[Any]) -> None:
         # A gradient scaler leaves unscaling and skipping to a fused optimiser, so that the host need not wait.
         scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if scale is not None:
-            gradient = gradient / scale
-        if overflowed is not None:
-            gradient = torch.where(overflowed > 0, momentum, gradient)
-        matrix = gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).flatten(1)
-        size = ADAMW_RMS * max(matrix.shape) ** 0.5 * (-1 if group["maximize"] else 1)
-        change = orthogonalised(matrix).reshape_as(weight).mul_(size).add_(weight, alpha=group["weight_decay"])
-        weight.sub_(change if overflowed is None else change * (overflowed == 0), alpha=float(group["lr"]))
+        is_sound, beta, matrices = None if overflowed is None else overflowed == 0, group["betas"][0], []
+        for weight in weights:
+            if not (state := self.state[weight]):  # AdamW loads no state that lacks a step
+                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+            gradient, momentum = weight.grad if scale is None else weight.grad / scale, state["exp_avg"]
+            if is_sound is not None:
+                gradient = torch.where(is_sound, gradient, momentum)
+            matrices.append(gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta).flatten(1))
+        for weight, matrix in zip(weights, orthogonalised(matrices), strict=True):
+            size = ADAMW_RMS * max(matrix.shape) ** 0.5 * (-1 if group["maximize"] else 1)
+            change = matrix.reshape_as(weight).mul_(size).add_(weight, alpha=group["weight_decay"])
+            weight.sub_(change if is_sound is None else change * is_sound, alpha=float(group["lr"]))
