@@ -27,7 +27,7 @@ from benchmarks.parts import GRACE_SECONDS, Parts
 from benchmarks.sides.meters import REHEARSAL
 
 FIRST_PHASE_SHARE = 0.55
-CORES_FOR_A_PART = 3
+CORES_FOR_A_PART = 2
 # An estimate for one side at the published size, with cuDNN's trial workspaces.
 CARD_BYTES_FOR_A_SIDE = 15 * 2**30
 
@@ -121,7 +121,7 @@ def _report(parts: Parts, comparisons: dict[str, Any], rehearse: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cuda", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="the same parts on the CPU, at small sizes")
-    parser.add_argument("--minutes", type=float, help="the budget; left out, 9.3, or 60 for a rehearsal")
+    parser.add_argument("--minutes", type=float, help="the budget; left out, 20, or 60 for a rehearsal")
     parser.add_argument("--only", default="", metavar="REGEX", help="chooses among the checks, dynunet and swin")
     parser.add_argument("--output_dir", type=Path, default=workspace.ROOT / "runs" / "cuda")
     arguments = parser.parse_args()
@@ -129,7 +129,7 @@ def main() -> None:
     if not any(re.search(wanted, name) for name in (*checks(rehearse), *gpu.NETWORKS)):
         parser.error(f"--only matches none of: {'; '.join([*checks(rehearse), *gpu.NETWORKS])}")
     began = time.monotonic() - (time.time() - psutil.Process().create_time())
-    budget = 60 * (arguments.minutes or (60 if rehearse else 9.3)) - GRACE_SECONDS
+    budget = 60 * (arguments.minutes or (60 if rehearse else 20)) - GRACE_SECONDS
     # A machine's own pytest plug-ins are none of our business.
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUNBUFFERED": "1"}
     os.environ |= {REHEARSAL: "1", "CUDA_VISIBLE_DEVICES": ""} if rehearse else {REHEARSAL: ""}

@@ -75,7 +75,7 @@ def _records(data: Data, items: Sequence[Any]) -> list[Record]:
 
 
 def few_cases(data: Data) -> dict[str, Any]:
-    """Overrides that leave each rank two cases to train on and one to validate, and too few steps to compile for.
+    """Overrides that leave each rank two cases to train on and one to validate, and that compile nothing.
 
     The latter are of average size without their blank margins, since a case's windows are not in proportion to it.
     """
@@ -85,6 +85,7 @@ def few_cases(data: Data) -> dict[str, Any]:
     return {
         "epochs": 50,
         "steps_per_epoch": 100,
+        "compile": False,
         "train::dataset::data": f"$@data.training[:{2 * ranks}]",
         "validate::dataset::data": f"$[{', '.join(f'@data.{group}[{index}]' for index in typical)}]",
     }

@@ -113,8 +113,9 @@ class TestRanks:
         assert losses(tmp_path) == pytest.approx(losses(gpu_run), abs=CLOSE)
         assert [record["cases"] for record in records(tmp_path, "validation")] == [2, 2]
 
-    def test_two_gloo_ranks_on_one_card_share_a_patch(self, dataset, gpu_run, tmp_path):
-        train(dataset, tmp_path, **ONE_CARD, ranks_per_patch=2).succeed()
+    @pytest.mark.parametrize("channels_last", [False, True])
+    def test_two_gloo_ranks_on_one_card_share_a_patch(self, dataset, gpu_run, tmp_path, channels_last):
+        train(dataset, tmp_path, **ONE_CARD, ranks_per_patch=2, channels_last=channels_last).succeed()
         assert losses(tmp_path) == pytest.approx(losses(gpu_run), abs=CLOSE)
 
     def test_gradients_pass_through_nccl(self, dataset, gpu_run, tmp_path):
@@ -143,7 +144,8 @@ class TestRanks:
 
 class TestCompiling:
     def test_two_compiled_ranks_keep_the_losses(self, dataset, gpu_run, tmp_path):
-        train(dataset, tmp_path, {"+train#handlers": [{"_target_": "card.Trace"}]}, compile=True, **ONE_CARD).succeed()
+        overlay = {"+train#handlers": [{"_target_": "card.Trace"}]}
+        train(dataset, tmp_path, overlay, compile=True, channels_last=True, **ONE_CARD).succeed()
         assert losses(tmp_path) == pytest.approx(losses(gpu_run), abs=5 * CLOSE)
 
 
@@ -192,7 +194,7 @@ class TestPresets:
 class TestAdopted:
     """A bundle in the zoo's style, with BatchNorm, batch Dice and ignite's metrics."""
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def start(self, tmp_path_factory):
         adopt(str(bundle := test_adopt.write(tmp_path_factory.mktemp("bundle"))))
         return lambda *words, **flags: adopting.start(bundle, *words, **flags).wait(LIMIT_SECONDS).succeed()

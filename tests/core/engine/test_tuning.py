@@ -13,21 +13,24 @@ from rankwise.segmentation.training.tuning import Tuning
 
 FIRST, LAST = Tuning("bf16"), Tuning("bf16", channels_last=True)
 FIRST_COMPILED, LAST_COMPILED = Tuning("bf16", compile=True), Tuning("bf16", channels_last=True, compile=True)
-HALF = Tuning("fp16")
+HALF, LAST_HALF = Tuning("fp16"), Tuning("fp16", channels_last=True)
 
 
 @pytest.mark.parametrize(
     ("options", "seconds", "chosen"),
     [
-        ({}, {FIRST: 5, HALF: 5, LAST: 6, FIRST_COMPILED: 4, LAST_COMPILED: 3}, LAST_COMPILED),
-        ({}, {FIRST: 5, HALF: 5, LAST: 4, LAST_COMPILED: 4, FIRST_COMPILED: 3}, FIRST_COMPILED),
-        ({}, {FIRST: 5, HALF: 5, LAST: 4, LAST_COMPILED: math.inf}, LAST),
-        ({"compile": True}, {FIRST: 1, HALF: 1, FIRST_COMPILED: 4, LAST_COMPILED: 3}, LAST_COMPILED),
+        ({}, {FIRST: 5, LAST: 6, HALF: 5, FIRST_COMPILED: 4}, FIRST_COMPILED),
+        ({}, {FIRST: 5, LAST: 4, LAST_HALF: 4, LAST_COMPILED: 3}, LAST_COMPILED),
+        ({}, {FIRST: 5, LAST: 4, LAST_HALF: 4, LAST_COMPILED: math.inf}, LAST),
+        ({"compile": True}, {FIRST: 5, LAST: 4, LAST_HALF: 4}, LAST_COMPILED),
         ({"channels_last": False}, {FIRST: 5, HALF: 5, FIRST_COMPILED: 4}, FIRST_COMPILED),
         ({"compile": False, "channels_last": False}, {FIRST: 5, HALF: 4}, HALF),
+        ({"minutes": 5}, {FIRST: 5, LAST: 4, LAST_HALF: 3}, LAST_HALF),
+        ({"minutes": 15, "steps": 10}, {FIRST: 5, LAST: 4, LAST_HALF: 4, LAST_COMPILED: 3}, LAST_COMPILED),
+        ({"steps": 10}, {FIRST: 5, LAST: 4, LAST_HALF: 4}, LAST),
     ],
 )
-def test_each_open_form_is_timed_once_and_compiling_gets_both_layouts(options, seconds, chosen, monkeypatch):
+def test_each_open_form_is_timed_once_and_only_the_fastest_is_compiled(options, seconds, chosen, monkeypatch):
     tried = []
 
     def time_of(form, _):
@@ -39,9 +42,10 @@ def test_each_open_form_is_timed_once_and_compiling_gets_both_layouts(options, s
     monkeypatch.setattr(tuning, "TIMED_DEVICES", ("cpu",))
     monkeypatch.setattr(tuning, "_seconds", time_of)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    given = dict.fromkeys(("precision", "channels_last", "compile"), "auto") | {"ranks_per_patch": 1} | options
+    given = dict.fromkeys(("precision", "channels_last", "compile"), "auto") | {"ranks_per_patch": 1, "minutes": None}
+    given |= options
     job = SimpleNamespace(options=SimpleNamespace(**given), device=torch.device("cpu"), precision="bf16")
-    result = tuning.choose(job, 10**6, {}, False, lambda: lambda form: form)
+    result = tuning.choose(job, options.get("steps", 10**6), {}, False, lambda: lambda form: form)
     assert (tried, Tuning(**result["chosen"])) == (list(seconds), chosen)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import monai.bundle
+import torch
 from ignite.engine import Events
 from monai.transforms import Transform
 
@@ -194,8 +195,12 @@ def in_turns(task: Task, scratch: str, turns: dict[str, Any], **options: Any) ->
 
 
 def long_run(task: Task, scratch: str, steps: int = 100, **fixed: Any) -> dict[str, Any]:
-    """The first steps of a run of the published length, which chooses its own precision, layout and compiling."""
+    """The first steps of a run of the published length, which chooses its own layout and compiling.
+
+    Its precision is the peer's, which also lets it find what `compile_ahead` has compiled.
+    """
     options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250, **fixed}
+    options |= {"precision": meters.half_precision()} if torch.cuda.is_available() else {}
     if meters.begin_on_card(traces="compile" in fixed):
         steps, options = min(steps, 2), {**options, "num_workers": 1, "cpu_kernels": False}
         vars(tuning)["TIMED_DEVICES"], vars(trainer)["EAGER_DEVICES"] = ("cpu",), ()  # treat the CPU as a card

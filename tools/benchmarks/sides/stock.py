@@ -36,7 +36,7 @@ Task = dict[str, Any]
 KEYS = ["image", "label"]
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-HALF = torch.float16 if CUDA and not torch.cuda.is_bf16_supported(including_emulation=False) else torch.bfloat16
+HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}[meters.half_precision()]
 
 
 def _brats_items(data: str) -> list[dict[str, Any]]:

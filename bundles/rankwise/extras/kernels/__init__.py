@@ -1,1 +1,1 @@
-"""Faster CPU kernels with the same parameters. Only a run on a CPU imports them."""
+"""Faster kernels with the same parameters. A run imports only those of its device."""

@@ -1,4 +1,4 @@
-"""The switch for the tuned CPU kernels."""
+"""The switches for the tuned kernels."""
 
 import torch
 from torch import nn
@@ -12,3 +12,14 @@ def use_cpu_kernels(network: nn.Module, device: torch.device, enabled: bool = Tr
         from rankwise.extras.kernels.accelerate import accelerate
 
         accelerate(network, device)
+
+
+def use_gpu_kernels(network: nn.Module, device: torch.device, channels_last: bool) -> None:
+    """Only classes change, so the weights and their names stay."""
+    if device.type == "cpu":
+        return
+    from rankwise.extras.kernels.gpu_norm import GpuInstanceNorm3d
+
+    for layer in network.modules():
+        if type(layer) in (nn.InstanceNorm3d, GpuInstanceNorm3d):
+            layer.__class__ = GpuInstanceNorm3d if channels_last else nn.InstanceNorm3d

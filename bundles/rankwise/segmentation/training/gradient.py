@@ -17,7 +17,7 @@ from rankwise.core.engine.gradient import Gradient, Part
 from rankwise.core.engine.objective import Statistics
 from rankwise.core.ranks import world
 from rankwise.core.ranks.seeds import set_seeds
-from rankwise.segmentation.networks.tuned import use_cpu_kernels
+from rankwise.segmentation.networks.tuned import use_cpu_kernels, use_gpu_kernels
 from rankwise.segmentation.networks.weights import read_weights
 from rankwise.segmentation.plan.build import check_patch_size
 from rankwise.segmentation.training import advice, tuning
@@ -92,6 +92,7 @@ class PatchGradient(Gradient):
 
     def _use(self, chosen: tuning.Tuning) -> None:
         tuning.lay_out(self.network, chosen.channels_last)
+        use_gpu_kernels(self.network, self.device, chosen.channels_last)
         self.adopt(chosen.precision, {"dynamic": False} if chosen.compile else None)  # patches keep their size
 
     def _trial(self) -> tuning.Trial | None:

@@ -15,8 +15,8 @@ from rankwise.core.ranks.clock import Mark
 logger = logging.getLogger(__name__)
 
 TIMED_DEVICES = ("cuda",)
-# Compiling takes a minute or two on a GPU, which a few percent of this many steps repay.
-STEPS_TO_REPAY_COMPILING = 10_000
+# Compiling takes one to three minutes. Under `minutes` the steps depend on it, so there the budget decides.
+STEPS_TO_REPAY_COMPILING, MINUTES_TO_REPAY_COMPILING = 10_000, 15
 WARM_UP_PASSES, TIMED_PASSES = 2, 4
 # What is tried later must be this much faster. So a tie goes to bf16, which cannot overflow, and to the plainer form.
 MARGIN = 1.03
@@ -74,7 +74,10 @@ def _slowest(trial: Trial | None, tuning: Tuning, device: torch.device, must_wor
 
 
 def _fastest(trial: Trial | None, device: torch.device, plain: Tuning, choices: set[str]) -> Tuning:
-    """Try each of `choices` in turn on the best so far. Compiling changes which layout is faster, so it gets both."""
+    """Try each of `choices` in turn on the best so far.
+
+    Compiling comes last and once: it is slow, and torch would run its code for one layout on weights of the other.
+    """
     times: dict[Tuning, float] = {}
 
     def faster(best: Tuning, other: Tuning) -> Tuning:
@@ -84,15 +87,11 @@ def _fastest(trial: Trial | None, device: torch.device, plain: Tuning, choices: 
         return other if times[other] * MARGIN < times[best] else best
 
     best = replace(plain, compile=False)
-    if "precision" in choices:
-        best = faster(best, replace(best, precision="fp16"))
-    best = replace(best, compile=plain.compile)
-    if "channels_last" in choices:
-        best = faster(best, replace(best, channels_last=True))
-    if "compile" in choices:
-        best = faster(best, compiled := replace(best, compile=True))
-        if "channels_last" in choices and times[compiled] < math.inf:
-            best = faster(best, replace(compiled, channels_last=not compiled.channels_last))
+    others: dict[str, Any] = {"channels_last": True, "precision": "fp16", "compile": True}
+    for name, value in others.items():
+        if name in choices:
+            best = faster(best, replace(best, **{name: value}))
+    best = replace(best, compile=best.compile or plain.compile)
     lines = [f"{one}: {1000 * time:.1f} ms" if time < math.inf else f"{one}: failed" for one, time in times.items()]
     logger.info("Chose %s. One pass took: %s.", best, "; ".join(lines))
     return best
@@ -117,11 +116,13 @@ def choose(
         if chosen.compile and not plain.compile:  # this node may lack the compiler that the last one had
             chosen = replace(chosen, compile=_slowest(make_trial(), chosen, device, must_work=False) < math.inf)
         return {"chosen": asdict(chosen), "for": setting}
-    repays = options.ranks_per_patch == 1 and steps_left >= STEPS_TO_REPAY_COMPILING
+    repays = (
+        options.minutes >= MINUTES_TO_REPAY_COMPILING if options.minutes else steps_left >= STEPS_TO_REPAY_COMPILING
+    )
     is_open = {
         "precision": options.precision == "auto" and job.precision == "bf16" and not keeps_precision,
         "channels_last": options.channels_last == "auto",
-        "compile": options.compile == "auto" and repays,
+        "compile": options.compile == "auto" and repays and options.ranks_per_patch == 1,
     }
     choices = {name for name, value in is_open.items() if value}
     if not choices or torch.backends.cudnn.deterministic:  # no two timings are alike
