@@ -14,6 +14,7 @@ import torch.distributed as dist
 import adopting
 import card
 import harness
+from bundle import test_minutes
 from card import BACKEND, DEVICE
 from harness import losses, records
 from rankwise import Predictor
@@ -179,6 +180,12 @@ class TestShortRuns:
             phantoms.save(tmp_path / f"scans/new_{index}.nii.gz", image, np.eye(4))
         run = self.learn(dataset, tmp_path / "run", unlabelled=tmp_path / "scans", batch_scale=2, steps_per_epoch=60)
         assert dice(run) > 0.8 and len(list(run.glob("unlabelled/epoch_2/*.nii.gz"))) == 4
+
+    def test_a_run_is_fitted_to_minutes_by_trials_on_the_card(self, dataset, tmp_path):
+        flags = {**FLAGS, "precision": "auto", "num_workers": 2, "minutes": 1.2}
+        test_minutes.fitted(dataset, tmp_path, 0.5, **flags).succeed()
+        budget = test_minutes.plan_of(tmp_path)["budget"]
+        assert len(losses(tmp_path)) == budget["epochs"] * budget["steps_per_epoch"] and dice(tmp_path) > 0.8
 
 
 class TestPresets:
