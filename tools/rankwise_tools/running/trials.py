@@ -18,11 +18,11 @@ from rankwise.core.ranks.devices import autocast, send
 from rankwise.core.ranks.workers import in_workers
 from rankwise.errors import UserError
 from rankwise.extras.kernels.accelerate import accelerate
+from rankwise.segmentation.sampling.loaders import PREFETCH
 from rankwise.wording import counted
 
 # An image and a label of 128 cubed in fp32: a usual sample.
 SAMPLE_SHAPE = (2, 128, 128, 128)
-PREFETCH = 2
 
 
 def all_reduce(group: object, device: torch.device) -> str:

@@ -31,6 +31,8 @@ from rankwise.wording import counted
 
 logger = logging.getLogger(__name__)
 TRIES_WHEN_SELF_LABELLED = 6
+# Samples that a worker makes ahead. They are taken in turn, so with fewer all wait for one that has several to rotate.
+PREFETCH = 4
 
 
 def drawn(dataset: SharedCacheDataset, index: int, seed: int) -> Any:
@@ -198,7 +200,7 @@ class PatchLoader(Loader):
         device, slots = self.job.device, self.slots
         workers = self.job.workers if slots else 0
         places = ((step, slot) for step in range(first, stop) for slot in slots)
-        prefetch = max(2, -(-2 * len(slots) // max(workers, 1)))
+        prefetch = max(PREFETCH, -(-2 * len(slots) // max(workers, 1)))
         with closing(in_workers(self._make, places, workers, prefetch, device.type == "cuda")) as made:
             batches = ([next(made) for _ in slots] for _ in range(first, stop))
             if device.type == "cpu" or not slots:
