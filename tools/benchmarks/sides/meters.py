@@ -22,13 +22,6 @@ def begin_on_card(traces: bool = False) -> bool:
     return rehearsal
 
 
-def half_precision() -> str:
-    import torch
-
-    lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return "fp16" if lacks_bf16 else "bf16"
-
-
 def settled_time() -> float:
     """The time at which the card has done all that it was given."""
     import torch

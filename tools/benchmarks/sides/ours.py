@@ -17,6 +17,7 @@ from monai.transforms import Transform
 from benchmarks.sides import meters
 from rankwise.core.engine import trainer
 from rankwise.core.ranks import process, world
+from rankwise.core.ranks.resources import has_native_bf16
 from rankwise.segmentation.sampling.loaders import PatchLoader
 from rankwise.segmentation.training import tuning
 from rankwise_tools import catalogue
@@ -200,7 +201,8 @@ def long_run(task: Task, scratch: str, steps: int = 100, **fixed: Any) -> dict[s
     Its precision is the peer's, which also lets it find what `compile_ahead` has compiled.
     """
     options = {**_options(task), "fold": "all", "epochs": 1000, "steps_per_epoch": 250, **fixed}
-    options |= {"precision": meters.half_precision()} if torch.cuda.is_available() else {}
+    if torch.cuda.is_available():
+        options["precision"] = "bf16" if has_native_bf16(torch.device("cuda")) else "fp16"
     if meters.begin_on_card(traces="compile" in fixed):
         steps, options = min(steps, 2), {**options, "num_workers": 1, "cpu_kernels": False}
         vars(tuning)["TIMED_DEVICES"], vars(trainer)["EAGER_DEVICES"] = ("cpu",), ()  # treat the CPU as a card

@@ -31,12 +31,13 @@ from monai.utils import set_determinism
 
 from benchmarks.sides import meters
 from rankwise.core.ranks.allocator import tune_process
+from rankwise.core.ranks.resources import has_native_bf16
 
 Task = dict[str, Any]
 KEYS = ["image", "label"]
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}[meters.half_precision()]
+HALF = torch.float16 if CUDA and not has_native_bf16(DEVICE) else torch.bfloat16
 
 
 def _brats_items(data: str) -> list[dict[str, Any]]:
