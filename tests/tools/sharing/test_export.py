@@ -2,12 +2,14 @@ import json
 import shutil
 import sys
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
 
 import harness
-from rankwise import UserError
+from rankwise import Plan, StridedDynUNet, UserError
+from rankwise.segmentation.plan.quick import STRIDED
 from rankwise_tools.sharing import trained
 from rankwise_tools.sharing.export import export
 
@@ -67,13 +69,20 @@ def test_bad_arguments_are_named(reference_run, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bundle", ["dynunet_ddp", "swin_unetr_btcv"])
-def test_both_formats_give_the_networks_logits(bundle, dataset, reference_run, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    if bundle == "dynunet_ddp":
+@pytest.mark.parametrize("network", ["DynUNet", "strided", "Swin UNETR"])
+def test_both_formats_give_the_networks_logits(network, dataset, reference_run, tmp_path):
+    onnxruntime, short = pytest.importorskip("onnxruntime"), {"epochs": 1, "steps_per_epoch": 1}
+    if network == "DynUNet":
         shutil.copytree(reference_run / "models", tmp_path / "models")
+    elif network == "strided":  # as `minutes` plans it
+        plan = Plan.load(reference_run / "models/plan.json")
+        plan = replace(plan, patch_size=[2 * side for side in plan.patch_size])
+        plan = plan.with_network(_target_=STRIDED, strides=[[2, 2, 2], *plan.network["strides"][1:]])
+        (tmp_path / "strided.json").write_text(plan.text())
+        harness.train(dataset, tmp_path, plan=tmp_path / "strided.json", **short).succeed()
+        assert isinstance(trained.find_models(str(tmp_path))[0].network()[0], StridedDynUNet)
     else:
-        harness.start("train", dataset, tmp_path, bundle=bundle, quick=True, epochs=1, steps_per_epoch=1).succeed()
+        harness.start("train", dataset, tmp_path, bundle="swin_unetr_btcv", quick=True, **short).succeed()
     export(str(tmp_path))
     image, expected = sample(tmp_path, batch=1)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "models/model.onnx").run(None, {"image": image.numpy()})
