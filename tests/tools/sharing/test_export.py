@@ -78,7 +78,7 @@ def test_both_formats_give_the_networks_logits(network, dataset, reference_run, 
         plan = Plan.load(reference_run / "models/plan.json")
         plan = replace(plan, patch_size=[2 * side for side in plan.patch_size])
         plan = plan.with_network(_target_=STRIDED, strides=[[2, 2, 2], *plan.network["strides"][1:]])
-        (tmp_path / "strided.json").write_text(plan.text())
+        plan.save(tmp_path / "strided.json")
         harness.train(dataset, tmp_path, plan=tmp_path / "strided.json", **short).succeed()
         assert isinstance(trained.find_models(str(tmp_path))[0].network()[0], StridedDynUNet)
     else:
